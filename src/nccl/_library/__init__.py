@@ -1,0 +1,218 @@
+"""Chooses and opens the one library that serves the RCCL C API, at the first call of `load`."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import warnings
+from _thread import RLock
+from collections.abc import Iterator
+
+from nccl._errors import NotSupportedError
+from nccl._library import places
+from nccl._library.places import mapped
+
+__all__ = ["HOST_PATH", "Library", "choose", "load", "loaded", "mapped", "path_of"]
+
+HOST_PATH = os.path.join(os.path.dirname(os.path.dirname(__file__)), "libnccl4py-host.so")
+
+_RCCL_NAMES = ("librccl.so.1", "librccl.so")
+_HIP_NAMES = ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so")
+_ABSENT = "not found"
+
+
+class Library:
+    """An open library, and how it came to be chosen."""
+
+    def __init__(self, handle: ctypes.CDLL, reason: str, trace: list[tuple[str, str]]) -> None:
+        self._handle = handle
+        #: One sentence on why this library serves.
+        self.reason = reason
+        #: Each path that was tried, with its outcome.
+        self.trace = trace
+        get_version = self.address("ncclGetVersion")
+        if not get_version:
+            raise OSError("it does not export ncclGetVersion, so it is not RCCL")
+        code = ctypes.c_int()
+        status = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(get_version)(ctypes.byref(code))
+        if status:
+            raise OSError(f"its ncclGetVersion failed with result {status}")
+        self.version_code = code.value
+        self.path = path_of(get_version)
+        self.backend = "host" if self.address("nccl4pyHostSetWaitHook") else "rccl"
+
+    def address(self, symbol: str) -> int:
+        """A symbol's address in this library or in one that it links to; 0 if there is none."""
+        try:
+            return ctypes.cast(self._handle[symbol], ctypes.c_void_p).value or 0
+        except AttributeError:
+            return 0
+
+    def __repr__(self) -> str:
+        return f"<Library {self.path} ({self.backend}, version code {self.version_code})>"
+
+
+_library: Library | None = None
+_lock = RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = RLock()
+
+
+# A thread that holds the lock during a fork does not exist in the child.
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def loaded() -> Library | None:
+    """The library, if it has been loaded."""
+    return _library
+
+
+def load() -> Library:
+    """The library, loaded on first use. A failure is not remembered, so it can be mended."""
+    global _library
+    if _library is None:
+        with _lock:
+            if _library is None:
+                _library = choose([])
+                _warn_of_other_copies(_library)
+    return _library
+
+
+def choose(trace: list[tuple[str, str]]) -> Library:
+    """Open the library that the rules choose, adding each attempt to `trace` before making it."""
+    backend = os.environ.get("NCCL4PY_BACKEND", "").strip().lower()
+    named = os.environ.get("NCCL_LIBRARY")
+    if backend not in ("", "host", "rccl"):
+        raise NotSupportedError(
+            f"NCCL4PY_BACKEND is {os.environ['NCCL4PY_BACKEND']!r}: set it to 'host' or 'rccl', "
+            "or unset it"
+        )
+    if backend == "host":
+        ignored = ", which overrides NCCL_LIBRARY" if named else ""
+        return _open_host(f"NCCL4PY_BACKEND is 'host'{ignored}.", trace)
+    if named:
+        if library := _open(named, "NCCL_LIBRARY names this file.", trace):
+            return library
+        raise _error(
+            "The library that NCCL_LIBRARY names cannot be loaded, and no other is tried.",
+            trace,
+            "Set NCCL_LIBRARY to the path of librccl.so.1, or unset it.",
+        )
+    if not backend and (why := places.why_no_gpu()):
+        return _open_host(f"This machine has no AMD GPU ({why}).", trace)
+
+    for path, where in _rccl_candidates():
+        if library := _open(path, f"It is the first RCCL in the search order: {where}.", trace):
+            return library
+    if backend:
+        problem = "NCCL4PY_BACKEND is 'rccl', but RCCL cannot be loaded."
+    elif any(outcome != _ABSENT for _, outcome in trace):
+        problem = "This machine has an AMD GPU and RCCL, but RCCL cannot be loaded."
+    elif hip := _find_hip():
+        problem = f"This machine has an AMD GPU and HIP ({hip}), but no RCCL."
+    else:
+        return _open_host("This machine has an AMD GPU, but neither RCCL nor HIP.", trace)
+    raise _error(
+        problem,
+        trace,
+        "Install RCCL (the package 'rccl'), point ROCM_PATH or NCCL_LIBRARY at it, or set "
+        "NCCL4PY_BACKEND=host to work on CPU memory.",
+    )
+
+
+def path_of(address: int) -> str:
+    """The file that holds the function at an address."""
+    info = (ctypes.c_char_p * 4)()  # Dl_info, whose first member is the file's name
+    ctypes.CDLL("libdl.so.2").dladdr(ctypes.c_void_p(address), info)
+    return os.path.abspath(os.fsdecode(info[0]))
+
+
+def _rccl_candidates() -> Iterator[tuple[str, str]]:
+    for path in mapped("librccl"):
+        yield path, "the copy that this process already has"
+    seen = set()
+    for folder, where in places.folders():
+        if folder not in seen:
+            seen.add(folder)
+            for name in _RCCL_NAMES:
+                yield os.path.join(folder, name), where
+    for name in _RCCL_NAMES:
+        yield name, "on the system's library path"
+
+
+def _open(path: str, reason: str, trace: list[tuple[str, str]]) -> Library | None:
+    trace.append((path, "being loaded"))
+    library = None
+    try:
+        library = Library(ctypes.CDLL(path, _open_mode()), reason, trace)
+        outcome = "loaded"
+    except OSError as error:
+        outcome = str(error).removeprefix(f"{path}: ")
+        if outcome.startswith("cannot open") and not os.path.lexists(path):
+            outcome = _ABSENT
+    trace[-1] = (path, outcome)
+    return library
+
+
+def _open_mode() -> int:
+    # A library's calls to its own functions would go to a copy in the global namespace. Deep
+    # binding prevents that, but it also bypasses a preloaded malloc, which is worse.
+    shadowed = hasattr(ctypes.CDLL(None), "ncclGetVersion")
+    deep = shadowed and not os.environ.get("LD_PRELOAD")
+    return os.RTLD_LOCAL | (os.RTLD_DEEPBIND if deep else 0)
+
+
+def _open_host(reason: str, trace: list[tuple[str, str]]) -> Library:
+    if library := _open(HOST_PATH, reason, trace):
+        return library
+    raise _error(
+        f"{reason} The host backend should serve, but it cannot be loaded.",
+        trace,
+        "Reinstall nccl4py.",
+    )
+
+
+def _find_hip() -> str | None:
+    folders = [folder for folder, _ in places.folders()] + places.wheel_folders("_rocm_sdk_core")
+    for folder in folders:
+        for name in places.entries(folder):
+            if places.is_copy_of("libamdhip64", name):
+                return os.path.join(folder, name)
+    # Only the loader knows the system's library path.
+    for name in _HIP_NAMES:
+        try:
+            ctypes.CDLL(name)
+        except OSError:
+            continue
+        return name
+    return None
+
+
+def _error(problem: str, trace: list[tuple[str, str]], remedy: str) -> NotSupportedError:
+    tried = "".join(f"\n  {path}: {outcome}" for path, outcome in trace)
+    return NotSupportedError(f"{problem} Tried:{tried}\n{remedy}")
+
+
+def _warn_of_other_copies(library: Library) -> None:
+    if library.backend == "host":
+        return
+    chosen = os.path.realpath(library.path)
+    others = [path for path in mapped("librccl") + mapped("libnccl") if path != chosen]
+    if others:
+        warnings.warn(
+            f"nccl4py uses {library.path}, but this process also has {', '.join(others)}. "
+            "A communicator of one cannot be used with the other. To share one library, set "
+            "NCCL_LIBRARY to the copy that was loaded first.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    if len(runtimes := mapped("libamdhip64")) > 1:
+        warnings.warn(
+            f"This process has more than one HIP runtime: {', '.join(runtimes)}. Streams of one "
+            "fail in the other. Set NCCL_LIBRARY to the RCCL that belongs with your framework's.",
+            RuntimeWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,132 @@
+"""Where ROCm's libraries and GPUs can be. Nothing here loads a library."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+
+# Prefix of every absolute machine path, so that a made-up tree can stand for the machine.
+ROOT = ""
+
+_TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes"
+
+
+def on_machine(path: str) -> str:
+    return ROOT + path
+
+
+def read(path: str) -> str | None:
+    """The text of a file, or None if it cannot be read."""
+    try:
+        with open(path, errors="surrogateescape") as file:
+            return file.read()
+    except OSError:
+        return None
+
+
+def entries(folder: str) -> list[str]:
+    """The sorted names in a folder; none if it cannot be listed."""
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def is_copy_of(stem: str, name: str) -> bool:
+    """Whether a file name is `stem.so[.N]`, perhaps with the hash that auditwheel adds."""
+    base, dot_so, _ = name.partition(".so")
+    if not dot_so or not base.startswith(stem):
+        return False
+    tag = base[len(stem) :]
+    return not tag or (len(tag) == 9 and tag[0] == "-" and not tag[1:].strip("0123456789abcdef"))
+
+
+def mapped(stem: str) -> list[str]:
+    """The paths of the copies of a library, such as "libamdhip64", that this process has."""
+    paths: dict[str, None] = {}
+    for line in (read("/proc/self/maps") or "").splitlines():
+        if stem in line:
+            path = line.split(maxsplit=5)[-1].removesuffix(" (deleted)")
+            if is_copy_of(stem, os.path.basename(path)):
+                paths[path] = None
+    return list(paths)
+
+
+def gpu_nodes() -> list[dict[str, int]]:
+    """The properties of each GPU that the amdgpu driver offers this process for computing."""
+    nodes = []
+    folder = on_machine(_TOPOLOGY)
+    for node in sorted(entries(folder), key=lambda name: (len(name), name)):
+        rows = (line.split() for line in (read(f"{folder}/{node}/properties") or "").splitlines())
+        properties = {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdecimal()}
+        if properties.get("simd_count"):
+            nodes.append(properties)
+    return nodes
+
+
+def why_no_gpu() -> str | None:
+    """Why this machine counts as having no AMD GPU; None if it has one."""
+    if not os.path.exists(on_machine("/dev/kfd")):
+        return "there is no /dev/kfd"
+    # Where /sys is hidden, the device file is all there is to go by.
+    if entries(on_machine(_TOPOLOGY)) and not gpu_nodes():
+        return "the amdgpu driver lists none"
+    return None
+
+
+def folders() -> Iterator[tuple[str, str]]:
+    """The folders to seek RCCL in, best first, each with the words that describe it."""
+    # An RCCL from elsewhere could bring a second HIP runtime into the process.
+    for hip in mapped("libamdhip64"):
+        yield os.path.dirname(hip), "beside the HIP runtime that this process already has"
+    for package in _package_folders("torch"):
+        yield os.path.join(package, "lib"), "in torch's wheel"
+    for folder in _rocm_sdk_folders():
+        yield folder, "in rocm_sdk's wheels"
+    for prefix, where in (
+        (sys.prefix, "in the Python environment"),
+        (os.environ.get("ROCM_PATH"), "under ROCM_PATH"),
+        (os.environ.get("HIP_PATH"), "under HIP_PATH"),
+        (on_machine("/opt/rocm"), "under /opt/rocm"),
+    ):
+        # The system's own Python has no environment, and must not put /usr before ROCM_PATH.
+        if prefix and not (prefix is sys.prefix and prefix == "/usr"):
+            yield os.path.abspath(os.path.join(prefix, "lib")), where
+            yield os.path.abspath(os.path.join(prefix, "lib64")), where
+
+
+def wheel_folders(name_start: str) -> list[str]:
+    """The `lib` folders of installed packages whose name begins so."""
+    return [
+        os.path.abspath(os.path.join(site, name, "lib"))
+        for site in dict.fromkeys(sys.path)
+        if isinstance(site, str)
+        for name in entries(site or ".")
+        if name.startswith(name_start) and name.isidentifier()
+    ]
+
+
+def _package_folders(name: str) -> list[str]:
+    """Where a package is installed, without importing it."""
+    from importlib.util import find_spec
+
+    try:
+        spec = find_spec(name)
+    except (ImportError, ValueError):
+        return []
+    return list(spec.submodule_search_locations or ()) if spec else []
+
+
+def _rocm_sdk_folders() -> list[str]:
+    found = wheel_folders("_rocm_sdk_libraries")
+    if len(found) == 1 or not _package_folders("rocm_sdk"):
+        return found
+    # With wheels for several GPU families, or a layout we don't know, only rocm_sdk can say.
+    from importlib import import_module
+
+    try:
+        chosen = import_module("rocm_sdk").find_libraries("rccl")
+    except Exception:
+        return found
+    return [os.path.dirname(path) for path in chosen] + found
