@@ -1,0 +1,1 @@
+"""What the tests share: ranks, fresh processes, array libraries and stand-in C libraries."""

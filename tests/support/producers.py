@@ -1,0 +1,135 @@
+"""Objects that offer one exchange protocol and nothing else, with fields a test can falsify."""
+
+import ctypes
+from typing import Any, ClassVar
+
+import numpy as np
+
+CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
+READ_ONLY, IS_COPIED = 1, 2
+
+_CODES_BY_KIND = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_CODES_BY_NAME = {
+    "bfloat16": 4,
+    "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
+    "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+}
+
+_Deleter = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_new_capsule = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+)(("PyCapsule_New", ctypes.pythonapi))
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Managed(ctypes.Structure):
+    _fields_ = (("tensor", _Tensor), ("context", ctypes.c_void_p), ("deleter", _Deleter))
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("context", ctypes.c_void_p),
+        ("deleter", _Deleter),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+class DLPackProducer:
+    """Exports a NumPy array through DLPack alone.
+
+    Keywords replace fields: data, device_type, device_id, code, bits, lanes, shape, strides (in
+    elements, or None), byte_offset, flags and major. For GPU memory, pass an array of the right
+    shape and dtype with `data` and `device_type`. `versioned=False` acts as a producer from before
+    DLPack 1.0. `streams` lists each `stream` it was asked for, and `released` counts deleter calls.
+    """
+
+    # Like a real export, each stays valid until its deleter runs, even if the producer is dropped.
+    _exports: ClassVar[dict[int, tuple["DLPackProducer", Any]]] = {}
+
+    def __init__(self, array: np.ndarray, *, versioned: bool = True, **fields: Any) -> None:
+        dtype = array.dtype
+        self.array, self.versioned = array, versioned
+        self.streams: list[Any] = []
+        self.released = 0
+        self.fields: dict[str, Any] = {
+            "data": array.ctypes.data,
+            "device_type": CPU,
+            "device_id": 0,
+            "code": _CODES_BY_NAME.get(dtype.name) or _CODES_BY_KIND[dtype.kind],
+            "bits": 8 * dtype.itemsize,
+            "lanes": 1,
+            "shape": array.shape,
+            "strides": tuple(stride // dtype.itemsize for stride in array.strides),
+            "byte_offset": 0,
+            "flags": 0 if array.flags.writeable else READ_ONLY,
+            "major": 1,
+        }
+        assert set(fields) <= set(self.fields), f"unknown fields in {sorted(fields)}"
+        self.fields.update(fields)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.fields["device_type"], self.fields["device_id"]
+
+    def __dlpack__(self, *, stream: Any = None, **newer: Any) -> Any:
+        if newer and not self.versioned:
+            raise TypeError(f"__dlpack__() got an unexpected keyword argument {min(newer)!r}")
+        self.streams.append(stream)
+        fields = dict(self.fields)
+        flags, major, ndim = fields.pop("flags"), fields.pop("major"), len(fields["shape"])
+        for name in ("shape", "strides"):
+            if fields[name] is not None:
+                fields[name] = (ctypes.c_int64 * ndim)(*fields[name])
+        tensor = _Tensor(ndim=ndim, **fields)
+        if newer.get("max_version"):
+            managed = _Versioned(major=major, deleter=_release, flags=flags, tensor=tensor)
+            name = b"dltensor_versioned"
+        else:
+            managed, name = _Managed(tensor=tensor, deleter=_release), b"dltensor"
+        self._exports[ctypes.addressof(managed)] = self, (managed, tensor)
+        return _new_capsule(ctypes.addressof(managed), name, None)
+
+
+@_Deleter
+def _release(address: int) -> None:
+    producer, _ = DLPackProducer._exports.pop(address)
+    producer.released += 1
+
+
+class ArrayInterface:
+    """Offers a NumPy array's `__array_interface__` alone. Keywords replace its entries."""
+
+    def __init__(self, array: np.ndarray, **entries: Any) -> None:
+        self.array = array
+        self.__array_interface__ = {**array.__array_interface__, **entries}
+
+
+class CudaArrayInterface:
+    """Offers `__cuda_array_interface__` alone. Keywords replace or add entries.
+
+    It describes a GPU array, or passes off a NumPy array's memory as a GPU's.
+    """
+
+    def __init__(self, array: Any, **entries: Any) -> None:
+        self.array = array
+        source = getattr(array, "__cuda_array_interface__", None) or array.__array_interface__
+        described = {key: source.get(key) for key in ("shape", "typestr", "data", "strides")}
+        self.__cuda_array_interface__ = {**described, "version": 3, **entries}
