@@ -22,7 +22,9 @@ async def _install(prefix: Path, specs: Sequence[str], architecture: str) -> Non
 
     subdir = rattler.Subdir(SUBDIRS[architecture])
     virtual = [
-        rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), "0")
+        rattler.GenericVirtualPackage(
+            rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+        )
         for name, version in [("__glibc", matrix.GLIBC), ("__linux", "4.18"), ("__unix", "0")]
     ]
     records = await rattler.solve(
@@ -62,7 +64,7 @@ def program(name: str, *specs: str) -> Path:
 def python_specs(python: str) -> list[str]:
     """What selects a Python of the matrix in conda."""
     version = python.removesuffix("t")
-    return [f"python={version}", f"python_abi={version}=*_{matrix.abi(python)}"]
+    return [f"python={version}", f"python_abi {version}.* *_{matrix.abi(python)}"]
 
 
 def python(version: str = matrix.DEFAULT_PYTHON) -> Path:
