@@ -1,0 +1,53 @@
+"""The commands of ``python -m nccl`` and ``nccl4py``.
+
+Each is a module here with ``add_arguments(parser)`` and ``main(args) -> int``.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from nccl._errors import FunctionNotFoundError, NCCLError, NcclInvalid
+from nccl._version import __version__
+
+_COMMANDS = {
+    "selftest": "check every collective against NumPy's answer",
+    "run": "start the ranks of a script on this machine",
+    "bench": "measure a collective's time and bandwidth",
+    "doctor": "say which library is used and why, and what is wrong with this machine",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and give its exit status."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    as_module = os.path.basename(sys.argv[0]) == "__main__.py"
+    parser = argparse.ArgumentParser(
+        prog="python -m nccl" if as_module else "nccl4py",
+        description="Start, check and measure collectives on RCCL or the host backend.",
+    )
+    parser.add_argument("--version", action="version", version=f"nccl4py {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        # Only the chosen one is imported: doctor must work where the others cannot load.
+        if argv[:1] == [name]:
+            importlib.import_module(f"{__name__}.{name}").add_arguments(command)
+    args = parser.parse_args(argv)
+    args.argv = argv
+    try:
+        return importlib.import_module(f"{__name__}.{args.command}").main(args)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader (`head`, say) has gone; without this, the flush at exit would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (NcclInvalid, NCCLError, FunctionNotFoundError, RuntimeError, OSError) as error:
+        sys.stderr.write(f"nccl4py {args.command}: {error}\n")
+        return 1

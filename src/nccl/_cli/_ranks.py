@@ -1,0 +1,78 @@
+"""What the commands that have ranks share: their options, and starting or joining the ranks."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+
+from nccl import _library, _runtime
+from nccl._cli._launch import launch
+from nccl._errors import NcclInvalid
+from nccl.core.bootstrap import _launchers
+
+_DEFAULT_TIMEOUT_SECONDS = 300
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    """An argparse type for whole numbers."""
+
+    def parse(text: str) -> int:
+        if not (text.isascii() and text.isdigit()) or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {minimum} or more")
+        return int(text)
+
+    return parse
+
+
+def add_share_gpu(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--share-gpu",
+        action="store_true",
+        help="allow more ranks than GPUs by making each rank a node of its own; right, but slow",
+    )
+
+
+def apply_share_gpu(args: argparse.Namespace) -> None:
+    if args.share_gpu:
+        os.environ[_launchers.SHARE_GPU_VARIABLE] = "1"
+
+
+def start_or_join(args: argparse.Namespace, as_rank: Callable[[argparse.Namespace], int]) -> int:
+    """Be one of a launcher's ranks if this process is one; otherwise start the ranks."""
+    apply_share_gpu(args)
+    # A command that checks a machine must end even on a broken one.
+    os.environ.setdefault("NCCL4PY_TIMEOUT", str(_DEFAULT_TIMEOUT_SECONDS))
+    placement = _launchers.detect()
+    if placement and args.ranks in (None, placement.nranks):
+        return _be_rank(args, as_rank)
+    if placement and placement.nranks > 1:
+        raise NcclInvalid(
+            f"{args.ranks} ranks were asked for, but {placement.launcher.name} started "
+            f"{placement.nranks}: leave the number to the launcher"
+        )
+    _library.load()  # If there is none, say so once rather than from every rank.
+    gpus = _runtime.device_count() if _runtime.available() else 0
+    nranks = args.ranks or (gpus if gpus > args.share_gpu else 2)
+    _launchers.check_enough_gpus(nranks, gpus)
+    return launch(["-m", "nccl", *args.argv], nranks, variables={"OPENBLAS_NUM_THREADS": "1"})
+
+
+def _be_rank(args: argparse.Namespace, as_rank: Callable[[argparse.Namespace], int]) -> int:
+    try:
+        return as_rank(args)
+    except BaseException:
+        if "mpi4py.MPI" in sys.modules:
+            from mpi4py.run import set_abort_status  # pyright: ignore
+
+            set_abort_status(1)  # MPI_Finalize would wait for ranks that wait for this one.
+        raise
+
+
+def describe_library() -> str:
+    """Which library this is, in one line."""
+    library = _library.load()
+    code = library.version_code
+    version = f"{code // 10000}.{code // 100 % 100}.{code % 100}"
+    return f"{library.backend} backend, version {version}, {library.path}"

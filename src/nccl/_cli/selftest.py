@@ -1,0 +1,224 @@
+"""``selftest``: check every collective against NumPy's answer."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+import numpy as np
+
+import nccl.core as nccl
+from nccl import _library, _runtime
+from nccl._cli import _ranks
+from nccl._cli._data import ELEMENTS, OPS, Element, address, blank, download, upload
+from nccl.bindings import nccl as bindings
+
+_COUNT = 67  # Odd, so that vectorised code also has a tail.
+_LARGE_COUNT = 600_001  # Several of the pieces that a library cuts a message into.
+_FIRST_VERSION_WITH_FP8 = 22005
+_GPUS_WITH_BIAS_KERNELS = ("gfx942", "gfx950")
+_SHOWN_FAILURES = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-n",
+        "--ranks",
+        type=_ranks.at_least(1),
+        help="how many ranks to start (default: one for each GPU, or 2 with no GPU)",
+    )
+    _ranks.add_share_gpu(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    return _ranks.start_or_join(args, _as_rank)
+
+
+def _as_rank(args: argparse.Namespace) -> int:
+    with nccl.Communicator.from_env() as comm:
+        rank, nranks = comm.rank, comm.nranks
+        if rank == 0:
+            print(f"Library: {_ranks.describe_library()}")
+            print(f"Chosen because: {_library.load().reason}", flush=True)
+        checks = _Checks(comm)
+        checks.run_all()
+        # The library under test carries this too, so each rank's exit status stands by itself.
+        wrong_here = upload(np.array([checks.wrong], np.int32))
+        wrong_by_rank = upload(blank(nranks, np.int32))
+        comm.allgather(wrong_here, wrong_by_rank)
+        comm.synchronize()
+        passed = not checks.wrong and not download(wrong_by_rank).any()
+    if rank == 0:
+        outcome = "passed" if passed else "FAILED"
+        print(f"selftest {outcome}: {checks.made} checks on {nranks} rank{'s' * (nranks > 1)}")
+    return 0 if passed else 1
+
+
+class _Checks:
+    """Every rank derives every rank's input from one seed, so each knows the right answer."""
+
+    def __init__(self, comm: nccl.Communicator) -> None:
+        self.comm, self.rank, self.nranks = comm, comm.rank, comm.nranks
+        self.made = self.wrong = self._seed = 0
+
+    def run_all(self) -> None:
+        library = _library.load()
+        for element in ELEMENTS.values():
+            if element.is_fp8 and library.version_code < _FIRST_VERSION_WITH_FP8:
+                continue
+            for op in element.ops:
+                self.allreduce(element, op, _COUNT, in_place=False)
+        floats = ELEMENTS["float32"]
+        for element, count, in_place in (
+            (floats, _COUNT, False),
+            (ELEMENTS["int64"], _COUNT, True),
+            (ELEMENTS["int32"], _LARGE_COUNT // self.nranks**2 + 1, False),
+        ):
+            self.allreduce(element, "sum", count * self.nranks, in_place)
+            self.rooted(element, count, in_place)
+            self.unrooted(element, count, in_place)
+            self.ring(element, count)
+        self.uneven(floats)
+        self.premultiplied_sum(floats)
+        if nccl.supports("allreduce_with_bias") and (
+            library.backend == "host"
+            or _runtime.architecture(_runtime.get_device()) in _GPUS_WITH_BIAS_KERNELS
+        ):
+            self.biased_sum(floats)
+
+    def inputs(self, element: Element, count: int, op: str = "sum") -> np.ndarray:
+        self._seed += 1
+        return element.inputs(op, self.nranks, count, self._seed)
+
+    def expect(
+        self, name: str, element: Element, got: object, expected: np.ndarray | None, op: str = ""
+    ) -> None:
+        """Wait for the call, and compare its result unless this rank is to get none."""
+        self.comm.synchronize()
+        self.made += 1
+        if expected is None:
+            return
+        result, expected = download(got), expected.ravel()
+        wrong = np.flatnonzero(element.mismatches(result, expected, op))
+        self.wrong += bool(wrong.size)
+        if wrong.size and self.wrong <= _SHOWN_FAILURES:
+            first = wrong[0]
+            sys.stderr.write(
+                f"rank {self.rank}: wrong result from {name} of {element.name}: {wrong.size} of "
+                f"{result.size} elements differ; element {first} is "
+                f"{element.decode(result)[first]}, not {expected[first]}\n"
+            )
+
+    def allreduce(self, element: Element, op: str, count: int, in_place: bool) -> None:
+        rows = self.inputs(element, count, op)
+        send = upload(rows[self.rank])
+        recv = send if in_place else upload(blank(count, element.storage))
+        if element.emulated:  # No array of NumPy's own can say that it holds these.
+            bindings.all_reduce(
+                address(send), address(recv), count, element.code, OPS[op], self.comm.ptr, 0
+            )
+        else:
+            self.comm.allreduce(send, recv, nccl.NcclRedOp(OPS[op]))
+        self.expect(f"allreduce ({op})", element, recv, element.reduce(op, rows), op)
+
+    def _spreading(self, row: np.ndarray, in_place: bool) -> tuple:
+        """Send and receive buffers for a call that leaves each rank one block of `row`."""
+        count, send = row.size // self.nranks, upload(row)
+        if in_place:
+            return send, send[self.rank * count : (self.rank + 1) * count]
+        return send, upload(blank(count, row.dtype))
+
+    def _collecting(self, block: np.ndarray, in_place: bool) -> tuple:
+        """Send and receive buffers for a call that joins every rank's `block`."""
+        whole = blank(block.size * self.nranks, block.dtype)
+        if not in_place:
+            return upload(block), upload(whole)
+        mine = slice(self.rank * block.size, (self.rank + 1) * block.size)
+        whole[mine] = block
+        recv = upload(whole)
+        return recv[mine], recv
+
+    def rooted(self, element: Element, count: int, in_place: bool) -> None:
+        comm, rank = self.comm, self.rank
+        root = 0 if in_place else self.nranks - 1
+        rows = self.inputs(element, count)
+
+        send = upload(rows[rank])
+        recv = send if in_place else upload(blank(count, element.storage))
+        comm.broadcast(send, recv, root)
+        self.expect("broadcast", element, recv, rows[root])
+
+        send = upload(rows[rank])
+        recv = send if in_place else upload(blank(count, element.storage))
+        comm.reduce(send, recv, nccl.SUM, root)
+        self.expect("reduce", element, recv, element.reduce("sum", rows) if rank == root else None)
+
+        send, recv = self._collecting(rows[rank], in_place)
+        comm.gather(send, recv, root)
+        self.expect("gather", element, recv, rows if rank == root else None)
+
+        rows = self.inputs(element, count * self.nranks)
+        send, recv = self._spreading(rows[rank], in_place)
+        comm.scatter(send, recv, root)
+        self.expect("scatter", element, recv, rows[root].reshape(-1, count)[rank])
+
+    def unrooted(self, element: Element, count: int, in_place: bool) -> None:
+        comm, rank = self.comm, self.rank
+        rows = self.inputs(element, count)
+        send, recv = self._collecting(rows[rank], in_place)
+        comm.allgather(send, recv)
+        self.expect("allgather", element, recv, rows)
+
+        rows = self.inputs(element, count * self.nranks)
+        incoming = rows[:, rank * count : (rank + 1) * count]
+        send, recv = self._spreading(rows[rank], in_place)
+        comm.reduce_scatter(send, recv, nccl.SUM)
+        self.expect("reduce_scatter", element, recv, element.reduce("sum", incoming))
+
+        send, recv = upload(rows[rank]), upload(blank(incoming.size, element.storage))
+        comm.alltoall(send, recv)
+        self.expect("alltoall", element, recv, incoming)
+
+    def ring(self, element: Element, count: int) -> None:
+        rows = self.inputs(element, count)
+        before, after = (self.rank - 1) % self.nranks, (self.rank + 1) % self.nranks
+        send, recv = upload(rows[self.rank]), upload(blank(count, element.storage))
+        with nccl.group():
+            self.comm.send(send, after)
+            self.comm.recv(recv, before)
+        self.expect("send and recv", element, recv, rows[before])
+
+    def uneven(self, element: Element) -> None:
+        comm, rank = self.comm, self.rank
+        counts = [3 + peer % 4 for peer in range(self.nranks)]
+        rows = self.inputs(element, sum(counts))
+        incoming = rows[:, sum(counts[:rank]) : sum(counts[: rank + 1])]
+
+        send, recv = upload(rows[rank]), upload(blank(incoming.size, element.storage))
+        comm.alltoallv(send, recv, counts, [counts[rank]] * self.nranks)
+        self.expect("alltoallv", element, recv, incoming)
+
+        recv = upload(blank(counts[rank], element.storage))
+        comm.reduce_scatterv(send, recv, counts, nccl.SUM)
+        self.expect("reduce_scatterv", element, recv, element.reduce("sum", incoming))
+
+        recv = upload(blank(sum(counts), element.storage))
+        comm.allgatherv(send[: counts[rank]], recv, counts)
+        joined = np.concatenate([row[:count] for row, count in zip(rows, counts, strict=True)])
+        self.expect("allgatherv", element, recv, joined)
+
+    def premultiplied_sum(self, element: Element) -> None:
+        rows = self.inputs(element, _COUNT)
+        weights = np.arange(self.nranks) % 3 + 2
+        send, recv = upload(rows[self.rank]), upload(blank(_COUNT, element.storage))
+        op = self.comm.create_pre_mul_sum(float(weights[self.rank]), nccl.FLOAT32)
+        self.comm.allreduce(send, recv, op)
+        self.expect("a pre-multiplied sum", element, recv, (weights[:, None] * rows).sum(axis=0))
+        op.close()
+
+    def biased_sum(self, element: Element) -> None:
+        rows, bias = self.inputs(element, _COUNT), np.arange(_COUNT, dtype=element.storage)
+        send, recv = upload(rows[self.rank]), upload(blank(_COUNT, element.storage))
+        uploaded_bias = upload(bias)
+        self.comm.allreduce_with_bias(send, recv, uploaded_bias, nccl.SUM)
+        self.expect("allreduce_with_bias", element, recv, element.reduce("sum", rows) + bias)
