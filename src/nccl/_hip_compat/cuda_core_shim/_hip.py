@@ -1,0 +1,170 @@
+"""The only importer of hip-python: ties it to the process's HIP runtime, and checks its results."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import operator
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from nccl import _library, _runtime
+from nccl._errors import NotSupportedError
+from nccl._library import places
+
+_LONGEST_NAP = 0.001
+
+_binding = threading.RLock()
+_bound: Any = None
+
+
+def _installed_runtimes() -> Iterator[str]:
+    folders = places.wheel_folders("_rocm_sdk_core") + [folder for folder, _ in places.folders()]
+    for folder in (*folders, ""):  # last, the system's own search
+        yield from (os.path.join(folder, name) for name in _library._HIP_NAMES)
+
+
+def _library_runtime() -> _runtime.Runtime | None:
+    with suppress(NotSupportedError):
+        return _runtime.find()
+    return None
+
+
+@functools.cache
+def runtime() -> _runtime.Runtime:
+    """The HIP runtime that the process has, or else the one that RCCL brings, or else any."""
+    found = _runtime.hip_in_process()
+    if found is None:
+        _library_runtime()  # any other choice could put a second runtime beside RCCL's
+        found = _runtime.hip_in_process() or _runtime.first_loadable(_installed_runtimes(), "hip")
+    if found is None:
+        raise _runtime.HIPError(
+            _runtime.NO_DEVICE,
+            "there is no GPU to use: no HIP runtime (libamdhip64) could be loaded. "
+            "Install ROCm, or set ROCM_PATH to where it is",
+        )
+    return found
+
+
+def memory_runtime() -> _runtime.Runtime:
+    """The runtime to ask about memory, which the collectives library may have allocated."""
+    return _library_runtime() or runtime()
+
+
+def pointer_info(ptr: int) -> tuple[_runtime.MemoryKind, int]:
+    """The kind of memory at an address, and its GPU."""
+    try:
+        return memory_runtime().pointer_info(ptr)
+    except _runtime.HIPError as error:
+        if error.status != _runtime.NO_DEVICE:
+            raise
+        return "pageable", -1
+
+
+def on_nvidia() -> bool:
+    """Whether GPU memory is CUDA's, as it is under NVIDIA's NCCL."""
+    with suppress(_runtime.HIPError):
+        return memory_runtime().nvidia
+    return False
+
+
+def _import_hip_python() -> Any:
+    try:
+        return importlib.import_module("hip.hip")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "Device, Stream and Event need hip-python. Install the version that matches your "
+            "ROCm, such as `pip install 'hip-python==7.2.*'`. It exists only for x86_64, and not "
+            "for free-threaded Python; nccl.core also takes device numbers and stream handles",
+            name="hip",
+        ) from error
+
+
+def _bind(hip: Any, path: bytes) -> None:
+    """Make hip-python open ``path``. It opens its library at its first call, and keeps it."""
+    low_level: Any = sys.modules.get("hip.chip")
+    if hasattr(low_level, "DLL"):  # up to ROCm 7.2
+        low_level.DLL = path
+        return
+    paths: Any = importlib.import_module("rocm.bindings.util.paths")
+    search = paths.get_library_path
+    paths.get_library_path = lambda name, *args, **kwargs: (
+        path if name == "amdhip64" else search(name, *args, **kwargs)
+    )
+    try:
+        hip.hipGetErrorName(hip.hipError_t.hipSuccess)
+    finally:
+        paths.get_library_path = search
+
+
+def _hip_python() -> Any:
+    global _bound
+    if _bound is None:
+        with _binding:
+            if _bound is None:
+                hip = _import_hip_python()
+                _bind(hip, os.fsencode(runtime().path))
+                _bound = hip
+    return _bound
+
+
+def call(function: str, *args: Any) -> Any:
+    """Call hip-python and return the function's one output, if it has one."""
+    status, *outputs = getattr(_hip_python(), function)(*args)
+    runtime().check(function, int(status))
+    return outputs[0] if outputs else None
+
+
+def finished(query: str, handle: int) -> bool:
+    """The answer of hipStreamQuery or hipEventQuery."""
+    (status,) = getattr(_hip_python(), query)(handle)
+    return not runtime().check(query, int(status), accept=(_runtime.NOT_READY,))
+
+
+def wait(done: Callable[[], bool]) -> None:
+    """Poll: up to ROCm 7.2, hip-python's own waits hold the GIL, and none sees Ctrl-C."""
+    start = time.monotonic()
+    while not done():
+        time.sleep(min((time.monotonic() - start) / 16, _LONGEST_NAP))
+
+
+@contextmanager
+def on_device(device_id: int) -> Generator[None]:
+    """Make a GPU current for the length of a block."""
+    previous = call("hipGetDevice")
+    call("hipSetDevice", device_id)
+    try:
+        yield
+    finally:
+        call("hipSetDevice", previous)
+
+
+def unsigned(value: Any, what: str) -> int:
+    """Check a size, an address or a handle."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be an integer, not {type(value).__name__}")
+    number = operator.index(value)
+    if not 0 <= number < 2**64:
+        raise ValueError(f"{what} must be from 0 to 2**64 - 1, not {number}")
+    return number
+
+
+def address(value: Any, what: str) -> int:
+    """Check a handle, which may be one of hip-python's pointer objects."""
+    if not hasattr(value, "__index__") and hasattr(value, "as_c_void_p"):
+        value = int(value)
+    return unsigned(value, what)
+
+
+def may_release(creator: int, getpid: Any = os.getpid, exiting: Any = sys.is_finalizing) -> bool:
+    """Whether garbage collection may release something that the process ``creator`` made.
+
+    At exit a release could wait for ever on a stuck GPU, and a forked child has no runtime.
+    The default arguments outlive this module's globals.
+    """
+    return creator == getpid() and not exiting()

@@ -1,0 +1,165 @@
+"""Streams and events."""
+
+from __future__ import annotations
+
+import os
+from contextlib import nullcontext
+from typing import Any, ClassVar, TypeVar
+
+from nccl import _runtime
+
+from . import _hip
+from .typing import IsStreamType
+
+_Self = TypeVar("_Self", bound="_Resource")
+
+
+class _Resource:
+    """A HIP handle that is either owned, and destroyed once, or borrowed."""
+
+    _destructor: ClassVar[str]
+    _handle: int
+    _owned: list[int]  # popping is atomic, so two threads cannot both destroy it
+    _creator: int
+    _device_id: int | None
+    _source: object
+    _destroyed = False
+
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
+        raise RuntimeError(
+            f"{cls.__name__} has no constructor: use Device().create_{cls.__name__.lower()}() "
+            f"or {cls.__name__}.from_handle()"
+        )
+
+    @classmethod
+    def _wrap(
+        cls: type[_Self],
+        handle: int,
+        *,
+        owned: bool = False,
+        device_id: int | None = None,
+        source: object = None,
+    ) -> _Self:
+        self = object.__new__(cls)
+        self._handle = handle
+        self._owned = [handle] if owned else []
+        self._creator = os.getpid()
+        self._device_id = device_id
+        self._source = source  # keeps another library's stream alive
+        return self
+
+    @classmethod
+    def from_handle(cls: type[_Self], handle: int) -> _Self:
+        """Borrow a handle. Its owner must keep it alive, and destroy it."""
+        return cls._wrap(_hip.address(handle, "handle"))
+
+    @property
+    def handle(self) -> int:
+        """The HIP handle; 0 once an owned one is closed."""
+        return self._handle
+
+    def _open_handle(self) -> int:
+        if self._destroyed:
+            raise RuntimeError(f"{type(self).__name__} has been closed")
+        return self._handle
+
+    def close(self) -> None:
+        """Destroy an owned handle. A borrowed or closed one is left as it is."""
+        try:
+            handle = self._owned.pop()
+        except IndexError:
+            return
+        self._destroyed, self._handle = True, 0
+        _hip.call(self._destructor, handle)
+
+    def __del__(self, may_release: Any = _hip.may_release) -> None:
+        if self._owned and may_release(self._creator):
+            self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._destroyed else f"handle={self._handle:#x}"
+        return f"<{type(self).__name__} {state}>"
+
+
+class Event(_Resource):
+    """A point in a stream's work. Get one from `Device.create_event` or `Stream.record`."""
+
+    _destructor = "hipEventDestroy"
+
+    @classmethod
+    def _create(cls, flags: int = _runtime.EVENT_DISABLE_TIMING) -> Event:
+        return cls._wrap(int(_hip.call("hipEventCreateWithFlags", flags)), owned=True)
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the work before the event has finished."""
+        return _hip.finished("hipEventQuery", self._open_handle())
+
+    def sync(self) -> None:
+        """Wait for the work before the event. Other threads run meanwhile, and Ctrl-C works."""
+        _hip.wait(lambda: self.is_done)
+
+
+class Stream(_Resource):
+    """A queue of GPU work. Get one from `Device.create_stream` or `Device.default_stream`."""
+
+    _destructor = "hipStreamDestroy"
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        # A closed stream must not pass for the null stream.
+        return 0, self._open_handle()
+
+    def _hip_handle(self) -> int:
+        return _runtime.hip_stream(self._open_handle())
+
+    def _on_its_device(self) -> Any:
+        # Handle 0 means the null stream of whichever GPU is current.
+        return nullcontext() if self._device_id is None else _hip.on_device(self._device_id)
+
+    def sync(self) -> None:
+        """Wait for all work on the stream. Other threads run meanwhile, and Ctrl-C works."""
+        with self._on_its_device():
+            _hip.wait(lambda: _hip.finished("hipStreamQuery", self._hip_handle()))
+
+    def record(self, event: Event | None = None) -> Event:
+        """Mark the end of the work now on the stream, with ``event`` or a new one."""
+        if event is not None and not isinstance(event, Event):
+            raise TypeError(f"event must be an Event, not {type(event).__name__}")
+        with self._on_its_device():
+            event = event or Event._create()
+            _hip.call("hipEventRecord", event._open_handle(), self._hip_handle())
+        return event
+
+    def wait(self, event_or_stream: Event | IsStreamType) -> None:
+        """Make later work on this stream wait for an event, or for the work now on a stream."""
+        if isinstance(event_or_stream, Event):
+            event = event_or_stream
+        elif isinstance(event_or_stream, Stream):
+            event = event_or_stream.record()
+        else:
+            event = Stream._wrap(stream_handle(event_or_stream)).record()
+        with self._on_its_device():
+            _hip.call("hipStreamWaitEvent", self._hip_handle(), event._open_handle(), 0)
+
+
+def stream_handle(stream: Any) -> int:
+    """The handle of any library's stream object. Raises TypeError for anything else."""
+    described: Any = getattr(stream, "__cuda_stream__", None)
+    if described is not None:
+        if callable(described):  # an attribute in the protocol's first draft
+            described = described()
+        if not isinstance(described, tuple | list) or len(described) != 2 or described[0] != 0:
+            raise TypeError(f"__cuda_stream__ must give (0, handle), not {described!r}")
+        return _hip.address(described[1], "a stream's handle")
+    # Older torch and CuPy, and hip-python, lack the protocol.
+    if hasattr(stream, "cuda_stream"):
+        return _hip.address(stream.cuda_stream, "a stream's handle")
+    for base in type(stream).__mro__:
+        if base.__module__ == "cupy.cuda.stream":
+            return stream.ptr
+        if base.__name__ == "ihipStream_t":
+            return int(stream)
+    raise TypeError(
+        f"{type(stream).__name__} is not a stream: pass a Stream, a torch or CuPy stream, "
+        "or an object with __cuda_stream__()"
+    )
