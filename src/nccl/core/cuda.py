@@ -1,0 +1,151 @@
+"""Turns the ways of naming a device, a stream or an event into what the library takes.
+
+Only `get_cuda_device`, and `get_cuda_stream` for a stream that is not a handle, need hip-python.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from nccl import _runtime
+from nccl._errors import NcclInvalid
+from nccl._hip_compat.cuda_core_shim import Device, Event, Stream
+from nccl._hip_compat.cuda_core_shim._stream import stream_handle
+
+__all__ = [
+    "CudaDeviceContext",
+    "get_cuda_device",
+    "get_cuda_stream",
+    "get_device_id",
+    "get_event_ptr",
+    "get_stream_ptr",
+]
+
+
+# NVIDIA's nccl4py raises the built-in classes here, and programs written for it may catch them.
+class _WrongType(NcclInvalid, TypeError):
+    pass
+
+
+class _WrongValue(NcclInvalid, ValueError):
+    pass
+
+
+class _Closed(NcclInvalid, RuntimeError):
+    pass
+
+
+def _integer(value: Any, name: str, bits: int) -> int | None:
+    """``value`` as a non-negative integer, or None if it is some other kind of object."""
+    if isinstance(value, bool):
+        raise _WrongType(f"{name} must not be a bool")
+    try:
+        number = operator.index(value) if hasattr(value, "__index__") else None
+    except TypeError:  # an array
+        return None
+    if number is not None and not 0 <= number < 1 << bits:
+        raise _WrongValue(f"{name} must be from 0 to 2**{bits} - 1, not {number}")
+    return number
+
+
+def _is_from(value: object, package: str, class_name: str) -> bool:
+    kind = type(value)
+    return kind.__name__ == class_name and f"{kind.__module__}.".startswith(f"{package}.")
+
+
+def get_device_id(device: Any = None) -> int:
+    """The number of a GPU given as a number, a `Device`, or a torch or CuPy device.
+
+    None is the current GPU, and 0 on the host backend.
+    """
+    if isinstance(device, Device) or _is_from(device, "cuda.core", "Device"):
+        return device.device_id
+    if _is_from(device, "cupy", "Device"):
+        return device.id
+    if _is_from(device, "torch", "device"):
+        if device.type != "cuda":
+            raise _WrongValue(f"device must be a GPU, not {device}")
+        device = device.index
+    if device is None:
+        return _runtime.get_device() if _runtime.available() else 0
+    number = _integer(device, "device", 31)
+    if number is None:
+        raise _WrongType(f"device must be a GPU's number or a Device, not {type(device).__name__}")
+    return number
+
+
+def get_cuda_device(device: Any = None) -> Device:
+    """The `Device` for anything that `get_device_id` takes."""
+    if isinstance(device, Device):
+        return device
+    return Device(None if device is None else get_device_id(device))
+
+
+def get_stream_ptr(stream: Any = None) -> int:
+    """The handle of a stream.
+
+    It may be None (the null stream), a handle, a `Stream`, a torch or CuPy stream, or any object
+    with ``__cuda_stream__()``.
+    """
+    if stream is None:
+        return 0
+    handle = _integer(stream, "stream", 64)
+    if handle is not None:
+        return handle
+    try:
+        return stream_handle(stream)
+    except TypeError as error:
+        raise _WrongType(f"stream: {error}") from None
+    except ValueError as error:
+        raise _WrongValue(f"stream: {error}") from None
+    except RuntimeError as error:
+        raise _Closed(f"stream: {error}") from None
+
+
+def get_cuda_stream(stream: Any = None, device: Any = None) -> Stream:
+    """The `Stream` for anything that `get_stream_ptr` takes, on ``device`` or the current GPU."""
+    if isinstance(stream, Stream):
+        return stream
+    if stream is None:
+        return get_cuda_device(device).default_stream
+    handle = get_stream_ptr(stream)
+    if hasattr(stream, "__index__"):
+        return Stream.from_handle(handle)
+    return get_cuda_device(device).create_stream(stream)
+
+
+def get_event_ptr(event: Any = None) -> int:
+    """The handle of an `Event`, or a non-zero handle itself. None, for no event, gives 0."""
+    if event is None:
+        return 0
+    if isinstance(event, Event) or _is_from(event, "cuda.core", "Event"):
+        if not int(event.handle):
+            raise _Closed("event has been closed; create a new one")
+        return int(event.handle)
+    handle = _integer(event, "event", 64)
+    if handle is None:
+        raise _WrongType(f"event must be an Event or its handle, not {type(event).__name__}")
+    if handle == 0:
+        raise _WrongValue("event is a null handle: create the event first, or pass None")
+    return handle
+
+
+class CudaDeviceContext:
+    """Makes ``device`` the current GPU inside a ``with`` block. The host backend ignores it."""
+
+    def __init__(self, device: Any) -> None:
+        self._device_id = get_device_id(device)
+        self._previous: list[int | None] = []
+
+    def __enter__(self) -> CudaDeviceContext:
+        previous = _runtime.get_device() if _runtime.available() else None
+        if previous not in (None, self._device_id):
+            _runtime.set_device(self._device_id)
+        self._previous.append(previous)
+        return self
+
+    def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
+        previous = self._previous.pop()
+        if previous is not None and previous != _runtime.get_device():
+            _runtime.set_device(previous)

@@ -1,0 +1,1 @@
+"""torch tensors and CuPy arrays in the collectives library's own memory."""

@@ -1,0 +1,44 @@
+"""CuPy arrays in the collectives library's own memory."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from nccl import _library
+from nccl._errors import NcclInvalid
+from nccl.core.interop import _common
+from nccl.core.memory import mem_alloc
+
+if TYPE_CHECKING:
+    import cupy  # pyright: ignore[reportMissingImports]
+
+    from nccl.core.typing import NcclDataType
+
+__all__ = ["empty", "resolve_array"]
+
+
+def empty(
+    shape: int | tuple[int, ...], dtype: Any = float, order: Literal["C", "F"] = "C"
+) -> cupy.ndarray:
+    """An uninitialised array on the current GPU, in memory from `mem_alloc`.
+
+    The memory is released with the array. ``order`` is "C" for row-major or "F" for column-major.
+    """
+    framework = _common.require("cupy", "CuPy")
+    shape, dtype = _common.check_layout(shape, order), np.dtype(dtype)
+    library = _library.load()
+    if library.backend == "host":
+        raise NcclInvalid(f"the host backend has no GPU memory for a CuPy array. {library.reason}")
+    memory = mem_alloc(math.prod(shape) * dtype.itemsize)
+    borrowed = framework.cuda.UnownedMemory(memory.handle, memory.size, memory, memory.device_id)
+    return framework.ndarray(shape, dtype, framework.cuda.MemoryPointer(borrowed, 0), order=order)
+
+
+def resolve_array(array: cupy.ndarray) -> tuple[int, int, NcclDataType, int]:
+    """An array's ``(ptr, count, dtype, device_id)``, if the collectives would accept it."""
+    if not isinstance(array, _common.require("cupy", "CuPy").ndarray):
+        raise NcclInvalid(f"array must be a cupy.ndarray, not {type(array).__name__}")
+    return _common.resolve(array)
