@@ -12,13 +12,13 @@ from nccl._errors import NotSupportedError
 from nccl._library import places
 from nccl._library.places import mapped
 
-__all__ = ["HOST_PATH", "Library", "choose", "load", "loaded", "mapped", "path_of"]
+__all__ = ["ABSENT", "HOST_PATH", "Library", "load", "loaded", "mapped", "path_of"]
 
 HOST_PATH = os.path.join(os.path.dirname(os.path.dirname(__file__)), "libnccl4py-host.so")
+ABSENT = "not found"  # The outcome, in a trace, of a path with no file.
 
 _RCCL_NAMES = ("librccl.so.1", "librccl.so")
 _HIP_NAMES = ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so")
-_ABSENT = "not found"
 
 
 class Library:
@@ -70,19 +70,21 @@ def loaded() -> Library | None:
     return _library
 
 
-def load() -> Library:
-    """The library, loaded on first use. A failure is not remembered, so it can be mended."""
+def load(trace: list[tuple[str, str]] | None = None) -> Library:
+    """The library, loaded on first use. A failure is not remembered, so it can be mended.
+
+    Each path is added to `trace` before it is tried, and replaced there once the outcome is known.
+    """
     global _library
     if _library is None:
         with _lock:
             if _library is None:
-                _library = choose([])
+                _library = _choose([] if trace is None else trace)
                 _warn_of_other_copies(_library)
     return _library
 
 
-def choose(trace: list[tuple[str, str]]) -> Library:
-    """Open the library that the rules choose, adding each attempt to `trace` before making it."""
+def _choose(trace: list[tuple[str, str]]) -> Library:
     backend = os.environ.get("NCCL4PY_BACKEND", "").strip().lower()
     named = os.environ.get("NCCL_LIBRARY")
     if backend not in ("", "host", "rccl"):
@@ -109,7 +111,7 @@ def choose(trace: list[tuple[str, str]]) -> Library:
             return library
     if backend:
         problem = "NCCL4PY_BACKEND is 'rccl', but RCCL cannot be loaded."
-    elif any(outcome != _ABSENT for _, outcome in trace):
+    elif any(outcome != ABSENT for _, outcome in trace):
         problem = "This machine has an AMD GPU and RCCL, but RCCL cannot be loaded."
     elif hip := _find_hip():
         problem = f"This machine has an AMD GPU and HIP ({hip}), but no RCCL."
@@ -152,7 +154,7 @@ def _open(path: str, reason: str, trace: list[tuple[str, str]]) -> Library | Non
     except OSError as error:
         outcome = str(error).removeprefix(f"{path}: ")
         if outcome.startswith("cannot open") and not os.path.lexists(path):
-            outcome = _ABSENT
+            outcome = ABSENT
     trace[-1] = (path, outcome)
     return library
 
@@ -176,11 +178,9 @@ def _open_host(reason: str, trace: list[tuple[str, str]]) -> Library:
 
 
 def _find_hip() -> str | None:
-    folders = [folder for folder, _ in places.folders()] + places.wheel_folders("_rocm_sdk_core")
-    for folder in folders:
-        for name in places.entries(folder):
-            if places.is_copy_of("libamdhip64", name):
-                return os.path.join(folder, name)
+    for folder in [folder for folder, _ in places.folders()] + places.wheel_runtime_folders():
+        if copies := places.copies_in(folder, "libamdhip64"):
+            return copies[0]
     # Only the loader knows the system's library path.
     for name in _HIP_NAMES:
         try:

@@ -33,7 +33,7 @@ def entries(folder: str) -> list[str]:
         return []
 
 
-def is_copy_of(stem: str, name: str) -> bool:
+def _is_copy_of(stem: str, name: str) -> bool:
     """Whether a file name is `stem.so[.N]`, perhaps with the hash that auditwheel adds."""
     base, dot_so, _ = name.partition(".so")
     if not dot_so or not base.startswith(stem):
@@ -42,13 +42,18 @@ def is_copy_of(stem: str, name: str) -> bool:
     return not tag or (len(tag) == 9 and tag[0] == "-" and not tag[1:].strip("0123456789abcdef"))
 
 
+def copies_in(folder: str, stem: str) -> list[str]:
+    """The paths of a library's files in a folder."""
+    return [os.path.join(folder, name) for name in entries(folder) if _is_copy_of(stem, name)]
+
+
 def mapped(stem: str) -> list[str]:
     """The paths of the copies of a library, such as "libamdhip64", that this process has."""
     paths: dict[str, None] = {}
     for line in (read("/proc/self/maps") or "").splitlines():
         if stem in line:
             path = line.split(maxsplit=5)[-1].removesuffix(" (deleted)")
-            if is_copy_of(stem, os.path.basename(path)):
+            if _is_copy_of(stem, os.path.basename(path)):
                 paths[path] = None
     return list(paths)
 
@@ -80,8 +85,8 @@ def folders() -> Iterator[tuple[str, str]]:
     # An RCCL from elsewhere could bring a second HIP runtime into the process.
     for hip in mapped("libamdhip64"):
         yield os.path.dirname(hip), "beside the HIP runtime that this process already has"
-    for package in _package_folders("torch"):
-        yield os.path.join(package, "lib"), "in torch's wheel"
+    for folder in _torch_folders():
+        yield folder, "in torch's wheel"
     for folder in _rocm_sdk_folders():
         yield folder, "in rocm_sdk's wheels"
     for prefix, where in (
@@ -96,7 +101,16 @@ def folders() -> Iterator[tuple[str, str]]:
             yield os.path.abspath(os.path.join(prefix, "lib64")), where
 
 
-def wheel_folders(name_start: str) -> list[str]:
+def wheel_runtime_folders() -> list[str]:
+    """The folders in which wheels keep a HIP runtime of their own."""
+    return _torch_folders() + _wheel_folders("_rocm_sdk_core")
+
+
+def _torch_folders() -> list[str]:
+    return [os.path.join(package, "lib") for package in _package_folders("torch")]
+
+
+def _wheel_folders(name_start: str) -> list[str]:
     """The `lib` folders of installed packages whose name begins so."""
     return [
         os.path.abspath(os.path.join(site, name, "lib"))
@@ -119,7 +133,7 @@ def _package_folders(name: str) -> list[str]:
 
 
 def _rocm_sdk_folders() -> list[str]:
-    found = wheel_folders("_rocm_sdk_libraries")
+    found = _wheel_folders("_rocm_sdk_libraries")
     if len(found) == 1 or not _package_folders("rocm_sdk"):
         return found
     # With wheels for several GPU families, or a layout we don't know, only rocm_sdk can say.

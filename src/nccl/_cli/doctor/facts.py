@@ -1,0 +1,156 @@
+"""What the doctor reads from the machine's files and the environment."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nccl._cli.doctor.probe import Probe, probe
+from nccl._library import places
+
+#: These choose GPUs. The first is applied first, and the others index what it leaves.
+FILTERS = (
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "CUDA_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+)
+_LIBRARY_PREFIXES = ("NCCL_", "RCCL_")
+_PREFIXES = (*_LIBRARY_PREFIXES, "NCCL4PY_", "HSA_", "ROCM_PATH", "HIP_PATH", *FILTERS)
+# People paste the report into bug trackers.
+_SECRET_WORDS = {"PSK", "KEY", "SECRET", "TOKEN", "PASSWORD"}
+
+
+class Release(NamedTuple):
+    rocm: str
+    rccl: int
+
+
+#: The release that each HIP version belongs to; ROCm 10.0 shows why it cannot be computed.
+#: A HIP version that is missing here is reported as unknown, which is no fault.
+RELEASES = {
+    (6, 2): Release("6.2", 22005),
+    (6, 3): Release("6.3", 22105),
+    (6, 4): Release("6.4", 22203),
+    (7, 0): Release("7.0", 22606),
+    (7, 1): Release("7.1", 22707),
+    (7, 2): Release("7.2", 22707),
+    (7, 15): Release("10.0", 23004),
+}
+
+
+@dataclass
+class Gpu:
+    architecture: str
+    name: str | None
+    #: The version of the MEC firmware.
+    firmware: int | None
+    render_node: str | None
+    uuid: str | None
+
+
+@dataclass
+class Setting:
+    value: str
+    #: "environment", or the file that sets it.
+    source: str
+
+
+@dataclass
+class Facts:
+    probe: Probe
+    gpus: list[Gpu]
+    settings: dict[str, Setting]
+    rocm: str | None
+    hip_python: str | None
+
+    def setting(self, name: str) -> str | None:
+        found = self.settings.get(name)
+        return found.value if found else None
+
+    @property
+    def hip(self) -> tuple[int, int] | None:
+        """HIP's major and minor version."""
+        code = self.probe.hip_version
+        return (code // 10_000_000, code // 100_000 % 100) if code else None
+
+    @property
+    def release(self) -> Release | None:
+        return RELEASES.get(self.hip) if self.hip else None
+
+
+def gather() -> Facts:
+    result = probe()
+    return Facts(
+        probe=result,
+        gpus=[_gpu(node) for node in places.gpu_nodes()],
+        settings=_settings(),
+        rocm=_rocm_version(result),
+        hip_python=_installed("hip-python"),
+    )
+
+
+def machine_text(path: str) -> str:
+    """The stripped text of one of the machine's files; empty if it cannot be read."""
+    return (places.read(places.on_machine(path)) or "").strip()
+
+
+def dotted_rccl(code: int) -> str:
+    return f"{code // 10000}.{code // 100 % 100}.{code % 100}"
+
+
+def dotted_hip(code: int) -> str:
+    return f"{code // 10_000_000}.{code // 100_000 % 100}.{code % 100_000}"
+
+
+def _gpu(node: dict[str, int]) -> Gpu:
+    target = node.get("gfx_target_version", 0)
+    number = f"{target // 10000}{target // 100 % 100:x}{target % 100:x}"
+    render = f"renderD{node['drm_render_minor']}" if node.get("drm_render_minor") else None
+    return Gpu(
+        architecture=f"gfx{number}" if target else "unknown architecture",
+        name=machine_text(f"/sys/class/drm/{render}/device/product_name") or None,
+        firmware=node.get("fw_version"),
+        render_node=render and f"/dev/dri/{render}",
+        uuid=f"GPU-{node['unique_id']:016x}" if node.get("unique_id") else None,
+    )
+
+
+def _settings() -> dict[str, Setting]:
+    found = {
+        name: Setting(value, "environment")
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_PREFIXES)
+    }
+    # As in RCCL, the first source to give a variable wins.
+    own_file = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.rccl.conf")
+    for path in (own_file, places.on_machine("/etc/rccl.conf")):
+        for line in (places.read(path) or "").splitlines():
+            name, equals, value = line.partition("=")
+            if equals and name.startswith(_LIBRARY_PREFIXES):
+                found.setdefault(name, Setting(value, path))
+    for name, setting in found.items():
+        if _SECRET_WORDS.intersection(name.split("_")):
+            setting.value = "(hidden)"
+    return found
+
+
+def _rocm_version(result: Probe) -> str | None:
+    """The version of the ROCm installation that the library belongs to."""
+    if result.path and result.backend != "host":
+        if "/_rocm_sdk_" in result.path:
+            return _installed("rocm-sdk-core")
+        roots = [os.path.dirname(os.path.dirname(os.path.realpath(result.path)))]
+    else:
+        roots = [os.environ.get("ROCM_PATH"), places.on_machine("/opt/rocm")]
+    versions = (places.read(f"{root}/.info/version") for root in roots if root)
+    return next((version.strip() for version in versions if version), None)
+
+
+def _installed(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None

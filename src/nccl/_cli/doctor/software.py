@@ -1,0 +1,124 @@
+"""Checks of the libraries: whether they load, and whether they belong together."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterator
+
+from nccl._cli.doctor.facts import Facts, dotted_hip, dotted_rccl
+from nccl._cli.doctor.findings import Finding
+from nccl._library import places
+
+_OLDEST_RCCL = 22005
+
+
+def check(facts: Facts) -> Iterator[Finding]:
+    yield from _loading(facts)
+    if facts.probe.backend == "rccl":
+        yield from _second_copies(facts)
+        yield from _versions(facts)
+
+
+def mismatches(facts: Facts) -> list[Finding]:
+    """The ways in which RCCL, HIP, ROCm and hip-python come from different releases."""
+    probe, release = facts.probe, facts.release
+    if not (release and probe.version_code and probe.hip_version):
+        return []
+    hip = f"HIP {dotted_hip(probe.hip_version)} ({probe.hip_path}) is ROCm {release.rocm}'s"
+    one_installation = (
+        "point ROCM_PATH at one installation, and take the others out of LD_LIBRARY_PATH"
+    )
+    found = []
+    if probe.version_code // 100 != release.rccl // 100:
+        message = (
+            f"{hip}, which came with RCCL {dotted_rccl(release.rccl)}, but the library is "
+            f"{dotted_rccl(probe.version_code)}."
+        )
+        found.append(Finding("warning", "rccl-version", message, one_installation))
+    elif facts.rocm and not f"{facts.rocm}.".startswith(f"{release.rocm}."):
+        message = f"{hip}, but RCCL is from an installation of ROCm {facts.rocm}."
+        found.append(Finding("warning", "rocm-version", message, one_installation))
+    if facts.hip_python and not facts.hip_python.startswith(f"{release.rocm}."):
+        message = f"{hip}, but hip-python is {facts.hip_python}."
+        remedy = f"pip install 'hip-python=={release.rocm}.*'"
+        found.append(Finding("warning", "hip-python-version", message, remedy))
+    return found
+
+
+def _loading(facts: Facts) -> Iterator[Finding]:
+    probe = facts.probe
+    if probe.refusal:
+        # The report lists the paths already.
+        lines = probe.refusal.splitlines()
+        remedy = lines[-1] if len(lines) > 1 else "unset NCCL4PY_BACKEND"
+        yield Finding("fault", "library", lines[0].removesuffix(" Tried:"), remedy)
+    elif probe.failure:
+        path = probe.path or (probe.tried[-1][0] if probe.tried else "The library")
+        yield Finding(
+            "fault",
+            "library-failure",
+            f"{path} {probe.failure} while {probe.step}.",
+            "reinstall it, or name another copy with NCCL_LIBRARY; AMD_LOG_LEVEL=3 and "
+            "LD_DEBUG=libs show how far it gets",
+        )
+    elif probe.backend == "host" and facts.gpus and not _chosen_by_hand(facts):
+        yield Finding(
+            "note",
+            "no-rocm",
+            "The AMD GPU goes unused, and only CPU memory is accepted.",
+            "install RCCL (the package 'rccl'), or set ROCM_PATH to where ROCm is",
+        )
+
+
+def _chosen_by_hand(facts: Facts) -> bool:
+    return bool(facts.setting("NCCL4PY_BACKEND") or facts.setting("NCCL_LIBRARY"))
+
+
+def _second_copies(facts: Facts) -> Iterator[Finding]:
+    probe = facts.probe
+    if len(probe.hip_copies) > 1:
+        yield Finding(
+            "fault",
+            "two-hip-runtimes",
+            f"The process has more than one HIP runtime ({', '.join(probe.hip_copies)}); the "
+            "streams of one fail in the other.",
+            "unset LD_PRELOAD and NCCL_LIBRARY, and leave one ROCm in LD_LIBRARY_PATH",
+        )
+    if len(probe.rccl_copies) > 1:
+        yield Finding(
+            "warning",
+            "two-rccl-copies",
+            f"The process has more than one RCCL ({', '.join(probe.rccl_copies)}).",
+            "unset LD_PRELOAD or NCCL_LIBRARY",
+        )
+    # Importing torch to see would take seconds; its wheels always load their own runtime.
+    for folder in places.wheel_runtime_folders() if probe.hip_copies else ():
+        for path in places.copies_in(folder, "libamdhip64")[:1]:
+            if os.path.realpath(path) not in probe.hip_copies:
+                rccl = places.copies_in(folder, "librccl")
+                yield Finding(
+                    "warning",
+                    "wheel-hip-runtime",
+                    f"RCCL uses {probe.hip_copies[0]}, but importing torch would add a second HIP "
+                    f"runtime, {path}; the streams of one fail in the other.",
+                    f"export NCCL_LIBRARY={shlex.quote(rccl[0])}"
+                    if rccl
+                    else "unset NCCL_LIBRARY, and pip install 'rocm[libraries]' from torch's index",
+                )
+
+
+def _versions(facts: Facts) -> Iterator[Finding]:
+    code = facts.probe.version_code
+    if code and code < _OLDEST_RCCL:
+        message = f"RCCL {dotted_rccl(code)} is older than any that nccl4py supports."
+        yield Finding("warning", "old-rccl", message, "install ROCm 6.2 or later")
+    yield from mismatches(facts)
+    if facts.hip and not facts.hip_python:
+        version = f"=={facts.release.rocm}.*" if facts.release else ">=6.2"
+        yield Finding(
+            "note",
+            "no-hip-python",
+            "Collectives work without hip-python, but Device, Stream and Buffer objects need it.",
+            f"pip install 'hip-python{version}' (x86_64 only, and not on free-threaded Python)",
+        )

@@ -1,0 +1,264 @@
+"""Checks of the machine: devices, kernel settings, shared memory, network and variables."""
+
+from __future__ import annotations
+
+import grp
+import mmap
+import os
+import resource
+import shlex
+from collections.abc import Iterator
+
+from nccl._cli.doctor.facts import FILTERS, Facts, machine_text
+from nccl._cli.doctor.findings import Finding
+from nccl._library.places import entries, on_machine
+
+_CONTAINER_DEVICES = "start the container with --device /dev/kfd --device /dev/dri"
+_SHM_WANTED = 2**30
+# From this HIP version and these MEC firmware versions on, reclaiming scratch memory is harmless.
+_SCRATCH_SAFE_HIP = 60443484
+_SCRATCH_SAFE_FIRMWARE = {"gfx942": 177, "gfx950": 24}
+_DEBUG_LEVELS = ("NONE", "VERSION", "WARN", "ERROR", "INFO", "ABORT", "TRACE")
+
+
+def check(facts: Facts) -> Iterator[Finding]:
+    yield from _driver(facts)
+    yield from _shared_memory(facts)
+    if facts.probe.backend == "host":
+        return
+    faults = list(_device_files(facts))
+    yield from faults
+    yield from _visible_devices(facts, explained=bool(faults))
+    if facts.gpus:
+        yield from _kernel()
+        yield from _scratch_reclaim(facts)
+    if facts.probe.backend == "rccl":
+        yield from _fine_grain(facts)
+        yield from _locked_memory()
+        yield from _interface(facts)
+        yield from _variables(facts)
+
+
+def _driver(facts: Facts) -> Iterator[Finding]:
+    if os.path.exists(on_machine("/dev/kfd")):
+        return
+    for address in entries(on_machine("/sys/bus/pci/devices")):
+        device = f"/sys/bus/pci/devices/{address}"
+        # Class 03 is a display controller, and 12 an accelerator.
+        is_gpu = machine_text(f"{device}/class").startswith(("0x03", "0x12"))
+        if is_gpu and machine_text(f"{device}/vendor") == "0x1002":
+            loaded = os.path.exists(on_machine("/sys/module/amdgpu"))
+            yield Finding(
+                "note" if facts.probe.backend == "host" else "warning",
+                "no-kfd",
+                f"There is an AMD GPU at PCI address {address}, but no /dev/kfd to reach it by.",
+                _CONTAINER_DEVICES if loaded else "sudo modprobe amdgpu",
+            )
+            return
+
+
+def _device_files(facts: Facts) -> Iterator[Finding]:
+    if not os.path.exists(on_machine("/dev/kfd")):
+        return
+    nodes = [gpu.render_node for gpu in facts.gpus if gpu.render_node]
+    # A container or a batch job may be given only some of the GPUs.
+    present = [node for node in nodes if os.path.exists(on_machine(node))]
+    if nodes and not present:
+        message = f"/dev/kfd is there, but not the GPU's {nodes[0]}."
+        yield Finding("fault", "device-missing", message, _CONTAINER_DEVICES)
+    denied: dict[int, list[str]] = {}
+    for node in ["/dev/kfd", *present]:
+        if not os.access(on_machine(node), os.R_OK | os.W_OK):
+            denied.setdefault(os.stat(on_machine(node)).st_gid, []).append(node)
+    for group, paths in denied.items():
+        remedy = f"start the container with --group-add {group}"
+        if name := next((each.gr_name for each in grp.getgrall() if each.gr_gid == group), None):
+            join = f'sudo usermod -aG {shlex.quote(name)} "$USER"'
+            remedy = f"{join}, then log in again; or {remedy}"
+        yield Finding(
+            "warning" if facts.probe.device_count else "fault",
+            "device-access",
+            f"This user cannot read and write {', '.join(paths)}.",
+            remedy,
+        )
+
+
+def _visible_devices(facts: Facts, *, explained: bool) -> Iterator[Finding]:
+    left = len(facts.gpus)
+    uuids = [gpu.uuid for gpu in facts.gpus if gpu.uuid]
+    filters = [name for name in FILTERS if name in facts.settings]
+    for name in filters if facts.gpus else ():
+        chosen = [item.strip() for item in facts.settings[name].value.split(",") if item.strip()]
+        unknown = [
+            item
+            for item in chosen
+            if not (item.isdecimal() and int(item) < left)
+            and not (item.startswith("GPU-") and any(uuid.startswith(item) for uuid in uuids))
+        ]
+        if unknown:
+            filtered = name != FILTERS[0] and FILTERS[0] in filters
+            among = f"{left} that {FILTERS[0]} leaves" if filtered else f"machine's {left}"
+            yield Finding(
+                "warning",
+                "visible-devices",
+                f"{name} names {', '.join(unknown)}, but GPUs count from 0 among the {among}.",
+                f"unset {name}",
+            )
+        if name == FILTERS[0]:
+            left = len(chosen) - len(unknown)
+    if facts.probe.device_count == 0 and not explained:
+        if filters:
+            remedy = f"unset {' '.join(filters)}"
+        elif facts.gpus:
+            remedy = "run rocminfo, and install a ROCm release that supports this GPU and driver"
+        else:
+            remedy = "export NCCL4PY_BACKEND=host, to work on CPU memory"
+        yield Finding("fault", "no-device", "The GPU runtime finds no GPU.", remedy)
+
+
+def _kernel() -> Iterator[Finding]:
+    command_line = machine_text("/proc/cmdline").split()
+    exempt = "cray" in machine_text("/proc/version") or (
+        "hypervisor" in machine_text("/proc/cpuinfo").split()
+    )
+    if command_line and "iommu=pt" not in command_line and not exempt:
+        yield Finding(
+            "warning",
+            "iommu",
+            "The kernel was started without iommu=pt, so transfers between GPUs can hang.",
+            "sudo grubby --update-kernel=ALL --args=iommu=pt (on Debian and Ubuntu, add it to "
+            "/etc/default/grub and run sudo update-grub), then reboot",
+        )
+    if machine_text("/proc/sys/kernel/numa_balancing") == "1":
+        message = "Automatic NUMA balancing is on, which makes RCCL's speed uneven."
+        yield Finding("warning", "numa-balancing", message, "sudo sysctl kernel.numa_balancing=0")
+
+
+def _scratch_reclaim(facts: Facts) -> Iterator[Finding]:
+    probe, hip = facts.probe, facts.hip
+    if facts.setting("HSA_NO_SCRATCH_RECLAIM") == "1" or not (hip and probe.hip_version):
+        return
+    new_rccl_on_old_hip = (probe.version_code or 0) >= 22600 and hip < (6, 4)
+    for gpu in facts.gpus:
+        firmware = _SCRATCH_SAFE_FIRMWARE.get(gpu.architecture)
+        too_old = firmware and (
+            probe.hip_version < _SCRATCH_SAFE_HIP or (gpu.firmware or 0) < firmware
+        )
+        if too_old or new_rccl_on_old_hip or (gpu.architecture == "gfx90a" and hip >= (7, 13)):
+            yield Finding(
+                "warning",
+                "scratch-reclaim",
+                f"RCCL loses speed on {gpu.architecture} with this HIP and firmware "
+                f"{gpu.firmware} unless scratch memory is kept.",
+                "export HSA_NO_SCRATCH_RECLAIM=1, before the program starts",
+            )
+            return
+
+
+def _fine_grain(facts: Facts) -> Iterator[Finding]:
+    if facts.setting("HSA_FORCE_FINE_GRAIN_PCIE") == "1" or not facts.probe.path:
+        return
+    # Only a build that needs the variable holds RCCL's warning about it. The strings come before
+    # the GPU code, which makes up most of the file.
+    try:
+        with (
+            open(facts.probe.path, "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image,
+        ):
+            needed = image.find(b'Missing "HSA_FORCE_FINE_GRAIN_PCIE=1"', 0, 64 * 2**20) >= 0
+    except OSError:
+        return
+    if needed:
+        message = "This RCCL was built without uncached memory, so it can hang over PCIe."
+        yield Finding("warning", "fine-grain", message, "export HSA_FORCE_FINE_GRAIN_PCIE=1")
+
+
+def _shared_memory(facts: Facts) -> Iterator[Finding]:
+    folder = on_machine("/dev/shm")
+    if not os.access(folder, os.W_OK):
+        yield Finding(
+            "fault",
+            "shm-access",
+            "Ranks share memory through /dev/shm, which is missing or not writable.",
+            "sudo mount -t tmpfs -o mode=1777 tmpfs /dev/shm",
+        )
+        return
+    usage = os.statvfs(folder)
+    free = usage.f_bavail * usage.f_frsize
+    # The host backend gets by in a container's default 64 MiB, of which others may hold some.
+    wanted = 32 * 2**20 if facts.probe.backend == "host" else _SHM_WANTED
+    if usage.f_blocks and free < wanted:  # A tmpfs with no limit reports no blocks.
+        remedy = "sudo mount -o remount,size=8G /dev/shm; or start the container with --ipc=host"
+        if any(name.startswith("nccl-") for name in entries(folder)):
+            remedy += "; if no job is running, rm /dev/shm/nccl-*"
+        message = f"/dev/shm has {free >> 20} MiB free, and {wanted >> 20} MiB is advised."
+        yield Finding("warning", "shm-size", message, remedy)
+
+
+def _locked_memory() -> Iterator[Finding]:
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    if limit != resource.RLIM_INFINITY:
+        # It is the network adapters that need locked memory.
+        yield Finding(
+            "warning" if entries(on_machine("/sys/class/infiniband")) else "note",
+            "memlock",
+            f"Locked memory is limited to {limit >> 10} KiB, which can be too little for RDMA.",
+            "ulimit -l unlimited; or start the container with --ulimit memlock=-1",
+        )
+
+
+def _interface(facts: Facts) -> Iterator[Finding]:
+    present = entries(on_machine("/sys/class/net"))
+    wanted = facts.setting("NCCL_SOCKET_IFNAME")
+    if not present:
+        return
+    if wanted:
+        # The syntax is [^][=]name,name: ^ excludes, and = compares whole names, not beginnings.
+        exclude, exact = wanted.startswith("^"), wanted.removeprefix("^").startswith("=")
+        names = tuple(filter(None, wanted.removeprefix("^").removeprefix("=").split(",")))
+        listed = [name in names if exact else name.startswith(names) for name in present]
+        if all(is_listed == exclude for is_listed in listed):
+            yield Finding(
+                "fault",
+                "interface",
+                f"NCCL_SOCKET_IFNAME={wanted} leaves none of {', '.join(present)}.",
+                "set NCCL_SOCKET_IFNAME to one of them, or unset it",
+            )
+        return
+    candidates = [name for name in present if name.startswith("ib")] or [
+        name for name in present if not name.startswith(("docker", "lo"))
+    ]
+    if len(candidates) > 1 and not facts.setting("NCCL_COMM_ID"):
+        yield Finding(
+            "note",
+            "interface-choice",
+            f"RCCL will take one of {', '.join(candidates[:6])}{', ...' * (len(candidates) > 6)}; "
+            "if other machines cannot reach that one, init hangs.",
+            "export NCCL_SOCKET_IFNAME=NAME, with the interface that the machines share",
+        )
+
+
+def _variables(facts: Facts) -> Iterator[Finding]:
+    if (facts.probe.version_code or 0) // 100 == 222 and facts.setting("RCCL_MSCCL_ENABLE") != "0":
+        message = "In ROCm 6.4, splitting a communicator can crash while MSCCL is on."
+        yield Finding("warning", "msccl", message, "export RCCL_MSCCL_ENABLE=0")
+    level = facts.setting("NCCL_DEBUG")
+    if level and level.upper() not in _DEBUG_LEVELS:
+        message = f"NCCL_DEBUG={level} is no level that RCCL knows."
+        yield Finding("note", "debug-level", message, "export NCCL_DEBUG=WARN (or VERSION, INFO)")
+    if facts.setting("NCCL_COMM_BLOCKING"):
+        message = "NCCL_COMM_BLOCKING overrides the mode that programs ask for."
+        yield Finding("warning", "comm-blocking", message, _unset(facts, "NCCL_COMM_BLOCKING"))
+    if facts.setting("NCCL_COMM_ID"):
+        message = "NCCL_COMM_ID gives every unique id one address, which must be rank 0's."
+        yield Finding("note", "comm-id", message, _unset(facts, "NCCL_COMM_ID"))
+    needs_cumem = any(gpu.architecture != "gfx1250" for gpu in facts.gpus)
+    has_windows = facts.probe.features.get("windows")
+    if has_windows and needs_cumem and facts.setting("NCCL_CUMEM_ENABLE") != "1":
+        message = "Symmetric windows are off; other calls do not need them."
+        yield Finding("note", "cumem", message, "export NCCL_CUMEM_ENABLE=1")
+
+
+def _unset(facts: Facts, name: str) -> str:
+    source = facts.settings[name].source
+    return f"unset {name}" if source == "environment" else f"remove {name} from {source}"
