@@ -9,6 +9,7 @@ import numpy as np
 
 from nccl import _library, _runtime
 from nccl.bindings.nccl import DataType, RedOp
+from nccl.core import Communicator
 
 OPS = {
     "sum": RedOp.Sum,
@@ -17,6 +18,7 @@ OPS = {
     "min": RedOp.Min,
     "avg": RedOp.Avg,
 }
+_FIRST_VERSION_WITH_FP8 = 22005
 _REDUCERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
@@ -116,6 +118,12 @@ ELEMENTS = {
 }
 
 
+def available_elements() -> list[Element]:
+    """The data types that the loaded library has."""
+    has_fp8 = _library.load().version_code >= _FIRST_VERSION_WITH_FP8
+    return [element for element in ELEMENTS.values() if has_fp8 or not element.is_fp8]
+
+
 class GpuArray:
     """A flat array in GPU memory, or a slice of one."""
 
@@ -157,6 +165,14 @@ def download(array: Any) -> np.ndarray:
     if values.size:
         _runtime.memcpy(values.ctypes.data, array.pointer, values.nbytes)
     return values
+
+
+def collect(comm: Communicator, value: float) -> np.ndarray:
+    """Every rank's value."""
+    send, recv = upload(np.array([value], np.float64)), upload(np.full(comm.nranks, -1.0))
+    comm.allgather(send, recv)
+    comm.synchronize()
+    return download(recv)
 
 
 def address(array: Any) -> int:

@@ -10,12 +10,21 @@ import numpy as np
 import nccl.core as nccl
 from nccl import _library, _runtime
 from nccl._cli import _ranks
-from nccl._cli._data import ELEMENTS, OPS, Element, address, blank, download, upload
+from nccl._cli._data import (
+    ELEMENTS,
+    OPS,
+    Element,
+    address,
+    available_elements,
+    blank,
+    collect,
+    download,
+    upload,
+)
 from nccl.bindings import nccl as bindings
 
 _COUNT = 67  # Odd, so that vectorised code also has a tail.
 _LARGE_COUNT = 600_001  # Several of the pieces that a library cuts a message into.
-_FIRST_VERSION_WITH_FP8 = 22005
 _GPUS_WITH_BIAS_KERNELS = ("gfx942", "gfx950")
 _SHOWN_FAILURES = 10
 
@@ -43,11 +52,7 @@ def _as_rank(args: argparse.Namespace) -> int:
         checks = _Checks(comm)
         checks.run_all()
         # The library under test carries this too, so each rank's exit status stands by itself.
-        wrong_here = upload(np.array([checks.wrong], np.int32))
-        wrong_by_rank = upload(blank(nranks, np.int32))
-        comm.allgather(wrong_here, wrong_by_rank)
-        comm.synchronize()
-        passed = not checks.wrong and not download(wrong_by_rank).any()
+        passed = not collect(comm, checks.wrong).any() and not checks.wrong
     if rank == 0:
         outcome = "passed" if passed else "FAILED"
         print(f"selftest {outcome}: {checks.made} checks on {nranks} rank{'s' * (nranks > 1)}")
@@ -62,10 +67,7 @@ class _Checks:
         self.made = self.wrong = self._seed = 0
 
     def run_all(self) -> None:
-        library = _library.load()
-        for element in ELEMENTS.values():
-            if element.is_fp8 and library.version_code < _FIRST_VERSION_WITH_FP8:
-                continue
+        for element in available_elements():
             for op in element.ops:
                 self.allreduce(element, op, _COUNT, in_place=False)
         floats = ELEMENTS["float32"]
@@ -81,7 +83,7 @@ class _Checks:
         self.uneven(floats)
         self.premultiplied_sum(floats)
         if nccl.supports("allreduce_with_bias") and (
-            library.backend == "host"
+            nccl.backend() == "host"
             or _runtime.architecture(_runtime.get_device()) in _GPUS_WITH_BIAS_KERNELS
         ):
             self.biased_sum(floats)
