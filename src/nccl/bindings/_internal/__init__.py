@@ -1,0 +1,1 @@
+"""What `nccl.bindings` is made of. Only the exceptions in `utils` are public."""

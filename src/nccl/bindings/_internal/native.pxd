@@ -1,0 +1,27 @@
+from cpython.object cimport PyObject
+
+
+ctypedef struct ThreadState:
+    int depth  # of open groups
+    PyObject* batch  # what nccl.core has deferred in them: it has issue() and finish(status)
+    bint queued  # the batch holds calls that the library has not seen
+    bint supervised  # another thread watches this one's deadline and Ctrl-C
+    bint refused  # the last failure was ours, so the library's message is about another
+    PyObject* interruption  # what ended a wait in the host backend, to be raised
+
+
+cdef ThreadState* thread_state() noexcept nogil
+
+# For the stubs in cynccl.
+cdef void* resolve(const char* symbol) except NULL nogil
+cdef int refuse_null_comm() noexcept nogil
+cdef int issue_queued() except -1 nogil
+cdef int failed(int status) except? -42 nogil
+cdef int group_started(int status) except? -42 nogil
+cdef int group_ending() except -1 nogil
+cdef int group_ended(int status) except? -42 nogil
+
+# For their callers.
+cdef int check(int status, const char* symbol) except -1
+cdef void* address_of(object memory) except? NULL
+cdef str text(const char* chars)

@@ -1,0 +1,160 @@
+"""The compiled floor of the bindings: per-thread state, symbols, statuses and addresses."""
+
+from cpython.buffer cimport PyBUF_ANY_CONTIGUOUS, PyBuffer_Release, PyObject_GetBuffer
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport intptr_t
+
+from nccl.bindings.cynccl cimport (
+    ncclInProgress,
+    ncclInvalidArgument,
+    ncclInvalidUsage,
+    ncclSuccess,
+    ncclTimeout,
+)
+
+from nccl._settings import default_timeout
+from nccl.bindings._internal import symbols
+
+include "memory.pxi"
+include "capsules.pxi"
+
+cdef extern from *:
+    """
+    #define THREAD_LOCAL_STORAGE(name, bytes) \
+        static __thread _Alignas(16) char storage[bytes]; name = (void*)storage
+    """
+    void THREAD_LOCAL_STORAGE(ThreadState* name, size_t size) noexcept nogil
+
+
+cdef ThreadState* thread_state() noexcept nogil:
+    cdef ThreadState* state = NULL
+    THREAD_LOCAL_STORAGE(state, sizeof(ThreadState))
+    return state
+
+
+def group_depth():
+    """How many groups this thread has open."""
+    return thread_state().depth
+
+
+def mark_supervised():
+    """Say that another thread watches this one's deadline and Ctrl-C."""
+    thread_state().supervised = True
+
+
+cdef object take(PyObject** slot):
+    """Empty a slot that owns a reference, and return what it held."""
+    held = <object>slot[0]
+    slot[0] = NULL
+    Py_DECREF(held)
+    return held
+
+
+cdef int while_waiting(double seconds) noexcept nogil:
+    """Called by the host backend while it waits: a non-zero status ends the wait."""
+    cdef ThreadState* state = thread_state()
+    if state.supervised:
+        return ncclSuccess
+    with gil:
+        try:
+            PyErr_CheckSignals()
+            limit = default_timeout()
+            return ncclTimeout if limit is not None and seconds >= limit else ncclSuccess
+        except BaseException as error:
+            if state.interruption != NULL:
+                take(&state.interruption)
+            Py_INCREF(error)
+            state.interruption = <PyObject*>error
+            return ncclInvalidUsage
+
+
+cdef void* resolve(const char* symbol) except NULL nogil:
+    with gil:
+        return <void*><intptr_t>symbols.require(text(symbol), <intptr_t>while_waiting)
+
+
+cdef int refuse_null_comm() noexcept nogil:
+    # Several RCCL releases read the communicator before they check it.
+    thread_state().refused = True
+    return ncclInvalidArgument
+
+
+cdef int failed(int status) except? -42 nogil:
+    cdef ThreadState* state = thread_state()
+    state.refused = False
+    if state.interruption != NULL:
+        with gil:
+            raise take(&state.interruption)
+    return status
+
+
+cdef int issue_queued() except -1 nogil:
+    """Hand over what nccl.core has deferred, so that the library sees calls in program order."""
+    cdef ThreadState* state = thread_state()
+    if state.queued:
+        state.queued = False
+        with gil:
+            (<object>state.batch).issue()
+    return 0
+
+
+cdef int group_started(int status) except? -42 nogil:
+    if status != ncclSuccess:
+        return failed(status)
+    thread_state().depth += 1
+    return status
+
+
+cdef int group_ending() except -1 nogil:
+    cdef ThreadState* state = thread_state()
+    if state.depth == 1 and state.batch != NULL:
+        state.queued = False
+        with gil:
+            (<object>state.batch).issue(True)
+    return 0
+
+
+cdef int group_ended(int status) except? -42 nogil:
+    cdef ThreadState* state = thread_state()
+    if state.depth > 0:
+        state.depth -= 1
+    if state.depth > 0 or state.batch == NULL:
+        return failed(status)
+    with gil:
+        batch = take(&state.batch)
+        try:
+            return failed(status)
+        finally:
+            batch.finish(status)
+
+
+cdef int check(int status, const char* symbol) except -1:
+    if status == ncclSuccess or status == ncclInProgress:
+        return 0
+    if thread_state().refused:
+        thread_state().refused = False
+        raise symbols.error(status, text(symbol), "the communicator is null")
+    raise symbols.error(status, text(symbol))
+
+
+cdef void* address_of(object memory) except? NULL:
+    cdef Py_buffer view
+    if memory is None:
+        return NULL
+    # NumPy's integers export a buffer and its arrays have __index__, so ask about a length.
+    if hasattr(memory, "__index__") and not hasattr(memory, "__len__"):
+        return <void*><intptr_t>memory
+    PyObject_GetBuffer(memory, &view, PyBUF_ANY_CONTIGUOUS)
+    cdef void* address = view.buf
+    PyBuffer_Release(&view)
+    return address
+
+
+def address(memory):
+    """The address that an int, None or an object with the buffer protocol stands for."""
+    return <intptr_t>address_of(memory)
+
+
+cdef str text(const char* chars):
+    return "" if chars == NULL else chars.decode("utf-8", "replace")

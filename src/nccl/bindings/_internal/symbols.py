@@ -1,0 +1,83 @@
+"""Looking functions up in the loaded library, and wording its failures."""
+
+from __future__ import annotations
+
+import ctypes
+
+from nccl import _library
+from nccl._errors import FunctionNotFoundError, LibraryTimeoutError, NCCLError
+
+_TIMEOUT = 8
+# RCCL up to ROCm 7.2 has only these spellings, and later releases mean to drop them.
+_OLDER_SPELLINGS = {"ncclAlltoAll": "ncclAllToAll", "ncclAlltoAllv": "ncclAllToAllv"}
+
+# The library's last message when we last looked, and the failure that it explained.
+_seen: tuple[str, tuple[int, str] | None] = ("", None)
+
+
+def find(symbol: str) -> int:
+    """The address of a function in the loaded library, or 0."""
+    library = _library.load()
+    older = _OLDER_SPELLINGS.get(symbol)
+    return library.address(symbol) or (library.address(older) if older else 0)
+
+
+def missing(symbol: str) -> FunctionNotFoundError:
+    """The error for a function that the loaded library lacks."""
+    library = _library.load()
+    code = library.version_code
+    remedy = "RCCL on a GPU" if library.backend == "host" else "a newer ROCm release"
+    return FunctionNotFoundError(
+        f"{symbol} is not in the loaded library, version {dotted(code)} (code {code}) at "
+        f"{library.path}. It may be in {remedy}; nccl.core.supports({symbol!r}) tells beforehand."
+    )
+
+
+def dotted(version_code: int) -> str:
+    """A version code as major.minor.patch."""
+    major, rest = divmod(version_code, 10000 if version_code >= 10000 else 1000)
+    return f"{major}.{rest // 100}.{rest % 100}"
+
+
+def require(symbol: str, wait_hook: int) -> int:
+    """The address of a function that is about to be called, with the host backend's hook set."""
+    address = find(symbol)
+    if not address:
+        raise missing(symbol)
+    if set_hook := find("nccl4pyHostSetWaitHook"):
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(set_hook)(wait_hook)
+    return address
+
+
+def _last_message() -> str:
+    address = find("ncclGetLastError")
+    if not address:
+        return ""
+    message = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p)(address)(None)
+    return (message or b"").decode(errors="replace").strip()
+
+
+def forget_last_message() -> None:
+    """Count the library's present message as old: RCCL also sets one when calls succeed."""
+    global _seen
+    message = _last_message()
+    if message != _seen[0]:
+        _seen = message, None
+
+
+def _fresh_message(status: int, action: str) -> str:
+    """The library's last message, unless it was left by an earlier and different failure."""
+    global _seen
+    message = _last_message()
+    # The host backend writes one for each failure. RCCL has one buffer that it never clears.
+    if _library.load().backend == "rccl" and message == _seen[0]:
+        return message if _seen[1] == (status, action) else ""
+    _seen = message, (status, action)
+    return message
+
+
+def error(status: int, action: str, cause: str | None = None) -> NCCLError:
+    """The exception for a failed call, which must be this thread's latest."""
+    cause = _fresh_message(status, action) if cause is None else cause
+    detail = f"{action}: {cause}" if cause else f"{action} failed. NCCL_DEBUG=WARN shows why."
+    return (LibraryTimeoutError if status == _TIMEOUT else NCCLError)(status, detail)

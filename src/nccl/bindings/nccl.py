@@ -1,0 +1,284 @@
+"""The RCCL C API, function for function. Nothing is checked: pointers and streams are ints.
+
+A struct argument is an address or an object. A failure raises `NCCLError`; InProgress does not.
+This file holds the functions whose results come back through pointers. The others, with the
+enums and structs, are derived from cynccl.pxd.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+from nccl import _library
+from nccl._errors import NCCLError
+from nccl.bindings._internal import calls, declarations, symbols
+from nccl.bindings._internal.calls import *  # noqa: F403
+from nccl.bindings._internal.declarations import *  # noqa: F403
+from nccl.bindings._internal.declarations import CommProperties, Result, SimInfo, UniqueId
+from nccl.bindings._internal.handles import Comm, Window
+from nccl.bindings._internal.native import address
+from nccl.bindings._internal.structs import API_VERSION
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+__version__ = symbols.dotted(API_VERSION)
+RedOp_dummy = declarations.RedOpDummy
+
+__all__ = [
+    "Comm",
+    "NCCLError",
+    "RedOp_dummy",
+    "Window",
+    "check_status",
+    "comm_count",
+    "comm_cu_device",
+    "comm_get_async_error",
+    "comm_get_unique_id",
+    "comm_grow",
+    "comm_init_all",
+    "comm_init_rank",
+    "comm_init_rank_config",
+    "comm_init_rank_scalable",
+    "comm_mem_stats",
+    "comm_query_properties",
+    "comm_register",
+    "comm_shrink",
+    "comm_split",
+    "comm_user_rank",
+    "comm_window_register",
+    "get_library_path",
+    "get_unique_id",
+    "get_version",
+    "group_simulate_end",
+    "mem_alloc",
+    "param_get_all_keys",
+    "param_get_parameter",
+    "red_op_create_pre_mul_sum",
+    "win_get_user_ptr",
+]
+__all__ += calls.__all__
+__all__ += declarations.__all__
+
+
+def _output(ctype: Any, call: Callable[[Any], None]) -> int:
+    slot = ctype()
+    call(slot)
+    return slot.value or 0
+
+
+def _new_comm(call: Callable[[int], None]) -> Comm:
+    comm = Comm()
+    call(comm.handle_ptr)
+    return comm._returned()
+
+
+def _is_address(value: object) -> bool:
+    return hasattr(value, "__index__") and not hasattr(value, "__len__")
+
+
+def _ids(ids: Any, count: int = 1) -> object:
+    """Unique ids for the library to read, with their length checked where it is known."""
+    size = count * UniqueId._dtype.itemsize
+    if not address(ids):
+        raise ValueError("the unique id must not be null")
+    if not _is_address(ids) and memoryview(ids).nbytes < size:
+        raise ValueError(f"buffer length must be {size} bytes, not {memoryview(ids).nbytes}")
+    return ids
+
+
+def _ints(values: Any, count: int) -> object:
+    """A C array of ints. It is a copy, since the library may sort it."""
+    if values is None or _is_address(values):
+        return values
+    if len(values) < count:
+        raise ValueError(f"{count} values are needed, and {len(values)} were given")
+    return (ctypes.c_int * len(values))(*map(operator.index, values))
+
+
+def check_status(status: int) -> None:
+    """Raise `NCCLError` unless `status` is Success or InProgress."""
+    if status not in (Result.Success, Result.InProgress):
+        raise NCCLError(status)
+
+
+def get_library_path() -> Path:
+    """The file of the library in use."""
+    from pathlib import Path
+
+    return Path(_library.load().path)
+
+
+def get_version() -> int:
+    """The library's version code: major * 10000 + minor * 100 + patch."""
+    return _output(ctypes.c_int, calls.get_version)
+
+
+def get_unique_id(unique_id: Any = None) -> Any:
+    """Start a rendezvous and return its `UniqueId`, or write that to the address given."""
+    if unique_id is not None:
+        return calls.get_unique_id(unique_id if _is_address(unique_id) else _ids(unique_id))
+    calls.get_unique_id(made := UniqueId())
+    symbols.forget_last_message()
+    return made
+
+
+def mem_alloc(size: int) -> int:
+    """Allocate memory that suits every kind of registration, and return its address."""
+    return _output(ctypes.c_void_p, lambda out: calls.mem_alloc(out, size))
+
+
+def comm_init_rank(nranks: int, comm_id: object, rank: int) -> Comm:
+    """Join a communicator, on this thread's current GPU."""
+    return _new_comm(lambda out: calls.comm_init_rank(out, nranks, _ids(comm_id), rank))
+
+
+def comm_init_rank_config(nranks: int, comm_id: object, rank: int, config: object) -> Comm:
+    """`comm_init_rank` with a `Config`."""
+    return _new_comm(
+        lambda out: calls.comm_init_rank_config(out, nranks, _ids(comm_id), rank, config)
+    )
+
+
+def comm_init_rank_scalable(
+    nranks: int, myrank: int, n_id: int, comm_ids: object, config: object
+) -> Comm:
+    """`comm_init_rank_config` with `n_id` ids, laid end to end, that share the rendezvous."""
+    ids = _ids(comm_ids, n_id)
+    return _new_comm(
+        lambda out: calls.comm_init_rank_scalable(out, nranks, myrank, n_id, ids, config)
+    )
+
+
+def comm_init_all(ndev: int, devlist: Sequence[int] | int | None) -> list[Comm]:
+    """One communicator for each listed GPU, or for the first `ndev` if the list is None."""
+    handles = (ctypes.c_void_p * max(ndev, 1))()
+    calls.comm_init_all(handles, ndev, _ints(devlist, ndev))
+    return [Comm(handle or 0)._returned() for handle in handles[:ndev]]
+
+
+def comm_split(comm: SupportsIndex, color: int, key: int, config: object) -> Comm:
+    """A communicator of the ranks that pass the same colour; null for the colour -1."""
+    return _new_comm(lambda out: calls.comm_split(comm, color, key, out, config))
+
+
+def comm_shrink(
+    comm: SupportsIndex,
+    exclude_ranks_list: Sequence[int] | int,
+    exclude_ranks_count: int,
+    config: object,
+    shrink_flags: int,
+) -> Comm:
+    """A communicator without the listed ranks, which must not make this call."""
+    ranks = _ints(exclude_ranks_list, exclude_ranks_count)
+    return _new_comm(
+        lambda out: calls.comm_shrink(comm, ranks, exclude_ranks_count, out, config, shrink_flags)
+    )
+
+
+def comm_get_unique_id(comm: SupportsIndex, unique_id: Any = None) -> Any:
+    """Return a `UniqueId` for `comm_grow`, or write it to the address given."""
+    if unique_id is not None:
+        return calls.comm_get_unique_id(comm, _ids(unique_id))
+    calls.comm_get_unique_id(comm, made := UniqueId())
+    return made
+
+
+def comm_grow(
+    comm: SupportsIndex, n_ranks: int, unique_id: object, rank: int, config: object
+) -> Comm:
+    """A larger communicator. Members pass the rank -1, and newcomers a null `comm`."""
+    return _new_comm(lambda out: calls.comm_grow(comm, n_ranks, unique_id, rank, out, config))
+
+
+def comm_get_async_error(comm: SupportsIndex) -> int:
+    """The communicator's state as a `Result` code."""
+    return _output(ctypes.c_int, lambda out: calls.comm_get_async_error(comm, out))
+
+
+def comm_count(comm: SupportsIndex) -> int:
+    """The number of ranks."""
+    return _output(ctypes.c_int, lambda out: calls.comm_count(comm, out))
+
+
+def comm_cu_device(comm: SupportsIndex) -> int:
+    """The index of the communicator's GPU; -1 on the host backend."""
+    return _output(ctypes.c_int, lambda out: calls.comm_cu_device(comm, out))
+
+
+def comm_user_rank(comm: SupportsIndex) -> int:
+    """This rank's number."""
+    return _output(ctypes.c_int, lambda out: calls.comm_user_rank(comm, out))
+
+
+def comm_mem_stats(comm: SupportsIndex, stat: int) -> int:
+    """The figure that a `CommMemStat` names."""
+    return _output(ctypes.c_uint64, lambda out: calls.comm_mem_stats(comm, stat, out))
+
+
+def comm_query_properties(comm: SupportsIndex, props: object = None) -> Any:
+    """Return the communicator's `CommProperties`, or fill in the struct given."""
+    if props is not None:
+        return calls.comm_query_properties(comm, props)
+    made = CommProperties()
+    made.version = min(API_VERSION, get_version())
+    calls.comm_query_properties(comm, made)
+    return made
+
+
+def comm_register(comm: SupportsIndex, buff: int, size: int) -> int:
+    """Register `size` bytes for zero-copy transfers, and return the registration's handle."""
+    return _output(ctypes.c_void_p, lambda out: calls.comm_register(comm, buff, size, out))
+
+
+def comm_window_register(comm: SupportsIndex, buff: int, size: int, win_flags: int) -> Window:
+    """Register `size` bytes as a window. Every rank must call it."""
+    window = Window()
+    calls.comm_window_register(comm, buff, size, window.handle_ptr, win_flags)
+    return window._returned()
+
+
+def win_get_user_ptr(comm: SupportsIndex, win: SupportsIndex) -> int:
+    """The address that a window was registered with."""
+    return _output(ctypes.c_void_p, lambda out: calls.win_get_user_ptr(comm, win, out))
+
+
+def red_op_create_pre_mul_sum(
+    scalar: int, datatype: int, residence: int, comm: SupportsIndex
+) -> int:
+    """A sum that first multiplies this rank's input by the value at the address `scalar`."""
+    return _output(
+        ctypes.c_int,
+        lambda out: calls.red_op_create_pre_mul_sum(out, scalar, datatype, residence, comm),
+    )
+
+
+def group_simulate_end(sim_info: object = None) -> Any:
+    """End a group without launching it. Return a `SimInfo`, or fill in the one given."""
+    if address(sim_info):
+        return calls.group_simulate_end(sim_info)
+    # With a null pointer the library would launch the group after all.
+    calls.group_simulate_end(made := SimInfo())
+    return made
+
+
+def param_get_parameter(key: str) -> str:
+    """The value of one of the library's parameters; KeyError if it has no such key."""
+    value, length = ctypes.c_void_p(), ctypes.c_int()
+    try:
+        calls.param_get_parameter(key.encode(), value, length)
+    except NCCLError as error:
+        if error.status == Result.InvalidArgument:
+            raise KeyError(key) from None
+        raise
+    return ctypes.string_at(value, length.value).decode() if value else ""
+
+
+def param_get_all_keys() -> list[str]:
+    """The names of the library's parameters."""
+    table, length = ctypes.POINTER(ctypes.c_char_p)(), ctypes.c_int()
+    calls.param_get_all_parameter_keys(ctypes.addressof(table), length)
+    return [key.decode() for key in table[: length.value]]
