@@ -113,7 +113,7 @@ def _choose(trace: list[tuple[str, str]]) -> Library:
         problem = "NCCL4PY_BACKEND is 'rccl', but RCCL cannot be loaded."
     elif any(outcome != ABSENT for _, outcome in trace):
         problem = "This machine has an AMD GPU and RCCL, but RCCL cannot be loaded."
-    elif hip := _find_hip():
+    elif hip := find_hip():
         problem = f"This machine has an AMD GPU and HIP ({hip}), but no RCCL."
     else:
         return _open_host("This machine has an AMD GPU, but neither RCCL nor HIP.", trace)
@@ -177,7 +177,8 @@ def _open_host(reason: str, trace: list[tuple[str, str]]) -> Library:
     )
 
 
-def _find_hip() -> str | None:
+def find_hip() -> str | None:
+    """The path or name of an installed HIP runtime, if there is one."""
     for folder in [folder for folder, _ in places.folders()] + places.wheel_runtime_folders():
         if copies := places.copies_in(folder, "libamdhip64"):
             return copies[0]
