@@ -9,24 +9,17 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from nccl import _library, _runtime
 from nccl._errors import NotSupportedError
-from nccl._library import places
 
 _LONGEST_NAP = 0.001
 
 _binding = threading.RLock()
 _bound: Any = None
-
-
-def _installed_runtimes() -> Iterator[str]:
-    folders = places.wheel_folders("_rocm_sdk_core") + [folder for folder, _ in places.folders()]
-    for folder in (*folders, ""):  # last, the system's own search
-        yield from (os.path.join(folder, name) for name in _library._HIP_NAMES)
 
 
 def _library_runtime() -> _runtime.Runtime | None:
@@ -41,7 +34,9 @@ def runtime() -> _runtime.Runtime:
     found = _runtime.hip_in_process()
     if found is None:
         _library_runtime()  # any other choice could put a second runtime beside RCCL's
-        found = _runtime.hip_in_process() or _runtime.first_loadable(_installed_runtimes(), "hip")
+        found = _runtime.hip_in_process()
+    if found is None and (installed := _library.find_hip()):
+        found = _runtime.first_loadable([installed], "hip")
     if found is None:
         raise _runtime.HIPError(
             _runtime.NO_DEVICE,
@@ -75,8 +70,8 @@ def on_nvidia() -> bool:
 
 def _import_hip_python() -> Any:
     try:
-        return importlib.import_module("hip.hip")
-    except ModuleNotFoundError as error:
+        return importlib.import_module("hip").hip
+    except (ModuleNotFoundError, AttributeError) as error:  # version 0.0.2 is an empty package
         raise ModuleNotFoundError(
             "Device, Stream and Event need hip-python. Install the version that matches your "
             "ROCm, such as `pip install 'hip-python==7.2.*'`. It exists only for x86_64, and not "

@@ -76,6 +76,9 @@ class _Resource:
         if self._owned and may_release(self._creator):
             self.close()
 
+    def __reduce__(self) -> Any:
+        raise TypeError(f"{type(self).__name__} objects cannot be pickled or copied")
+
     def __repr__(self) -> str:
         state = "closed" if self._destroyed else f"handle={self._handle:#x}"
         return f"<{type(self).__name__} {state}>"
