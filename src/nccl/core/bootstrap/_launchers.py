@@ -39,7 +39,7 @@ PMI = Launcher(
     "a PMI launcher (MPICH's mpirun, srun --mpi=pmi2)",
     "PMI_RANK",
     ("PMI_SIZE",),
-    ("MPI_LOCALRANKID", "SLURM_LOCALID"),
+    ("MPI_LOCALRANKID", "PMI_LOCAL_RANK", "SLURM_LOCALID"),
     _SLURM_STEP,
 )
 RUN = Launcher("python -m nccl run", "NCCL4PY_RANK", ("NCCL4PY_NRANKS",), ("NCCL4PY_RANK",))
@@ -109,6 +109,11 @@ def detect() -> Placement | None:
             )
     if half_set:
         raise NcclInvalid(half_set)
+    if os.environ.get("PMIX_RANK"):
+        raise NcclInvalid(
+            "PMIX_RANK is set, but this launcher does not say how many ranks there are: "
+            "use Communicator.from_mpi()"
+        )
     return None
 
 
