@@ -5,13 +5,17 @@ Ranks are threads on the host backend, and processes from a reused pool on a GPU
 return what can be pickled. The first rank to raise fails the test with its own traceback.
 """
 
+import contextlib
 import queue
+import subprocess
+import textwrap
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from support import pool
-from support.machine import on_gpu
+from support.machine import on_gpu, own_node
+from support.scripts import Variables, finish, start_script
 
 PATIENCE = 90.0
 
@@ -92,3 +96,48 @@ def run_threads(count: int, body: Callable[[int], Any]) -> list[Any]:
     for thread in threads:
         thread.join()
     return [results[index] for index in range(count)]
+
+
+_RANK_PRELUDE = """
+import signal, sys, time
+import nccl.core as nc
+from support.arrays import default_arrays
+from support.checks import assert_works
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs start with it ignored.
+rank, nranks = int(sys.argv[1]), int(sys.argv[2])
+unique_id = nc.UniqueId.from_bytes(bytes.fromhex(sys.argv[3]))
+mem = default_arrays()
+mem.zeros(1)  # Starts the array library, so that no timed step has to.
+"""
+
+
+@contextlib.contextmanager
+def rank_scripts(
+    *sources: str, nranks: int = 0, env: Variables | None = None
+) -> Iterator[list[subprocess.Popen[str]]]:
+    """Start a fresh process for each source, as ranks 0, 1, ... of `nranks` (by default, all).
+
+    Each finds `rank`, `nranks`, `unique_id`, `nc` (nccl.core), `mem` (an array library) and
+    `assert_works` defined, and `signal`, `sys` and `time` imported.
+    """
+    import nccl.core
+
+    unique_id = nccl.core.get_unique_id().as_bytes.hex()
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                start_script(
+                    _RANK_PRELUDE + textwrap.dedent(source),
+                    *(rank, nranks or len(sources), unique_id),
+                    env={**own_node(rank), **(env or {})},
+                )
+            )
+            for rank, source in enumerate(sources)
+        ]
+
+
+def run_rank_scripts(*sources: str, nranks: int = 0, env: Variables | None = None) -> list[str]:
+    """Run `rank_scripts` to a clean exit, and return what each printed."""
+    with rank_scripts(*sources, nranks=nranks, env=env) as processes:
+        return [finish(process) for process in processes]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -77,3 +78,16 @@ def read_line(process: subprocess.Popen[str]) -> str:
     if not line:
         raise AssertionError(f"the script exited {process.wait()}\n{process.stderr.read()}")
     return line.rstrip("\n")
+
+
+def finish(process: subprocess.Popen[str], timeout: float = 60) -> str:
+    """Wait for the script to exit cleanly, and return the rest of its output."""
+    try:
+        output, errors = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGABRT)  # Its fault handler then shows where it is stuck.
+        output, errors = process.communicate()
+        errors = f"It was still running after {timeout:g} s.\n{errors}"
+    if process.returncode != 0:
+        raise AssertionError(f"the script exited {process.returncode}\n{output}{errors}")
+    return output

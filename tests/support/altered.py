@@ -1,0 +1,23 @@
+"""Stand-ins for libraries that have more, or less, than the host backend."""
+
+import ctypes
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from support import profiles
+from support.compiler import compile_library
+
+
+def altered_host_backend(
+    folder: Path, *, without: Collection[str] = (), source: str = ""
+) -> dict[str, object]:
+    """Variables that select the newest profile, less some functions and plus those in `source`."""
+    newest = list(profiles.releases())[-1]
+    host = profiles.host_backend()
+    library = ctypes.CDLL(str(host))
+    replaced = {"ncclGetVersion", *without, *re.findall(r"\b(nccl\w+)\(", source)}
+    names = (profiles.symbols(newest) | {profiles.WAIT_HOOK}) - replaced
+    forwarding = profiles._source(newest, host, [name for name in names if hasattr(library, name)])
+    path = compile_library(forwarding + source, folder / "libaltered.so", "-ldl")
+    return {"NCCL_LIBRARY": path, "NCCL4PY_BACKEND": None}

@@ -1,0 +1,182 @@
+"""Our names and signatures against those of NVIDIA's nccl4py 0.2.0 and 0.7.0."""
+
+import enum
+import fnmatch
+import functools
+import importlib
+import inspect
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import surface
+from support.scripts import environment
+
+RECORDS = Path(__file__).with_name("surface")
+RELEASES = ("0.2.0", "0.7.0")
+
+
+def recorded(release):
+    lines = (RECORDS / f"nccl4py-{release}.txt").read_text().splitlines()
+    return dict(line.partition(" ")[::2] for line in lines)
+
+
+def exceptions():
+    lines = (RECORDS / "exceptions.txt").read_text().splitlines()
+    return [pattern for line in lines for pattern in line.partition("#")[0].split()]
+
+
+def our_fact(name):
+    """What we have under `name`, or None."""
+    if name.startswith("cynccl."):
+        return our_c_facts().get(name)
+    path, _, last = name.rpartition(".")
+    try:
+        parent = pkgutil.resolve_name(path)
+        if inspect.isclass(parent):
+            if last in (found := surface.members(parent)):
+                return found[last]
+            if issubclass(parent, enum.Enum) and last in ("name", "value"):
+                return ""
+        elif not hasattr(parent, last):
+            importlib.import_module(name)
+        return surface.fact(getattr(parent, last))
+    except (AttributeError, ImportError):
+        return None
+
+
+@functools.cache
+def our_c_facts():
+    return dict(surface.c_facts())
+
+
+def parameters(text):
+    namespace = {}
+    exec(f"def function{text}: pass", namespace)
+    return list(inspect.signature(namespace["function"]).parameters.values())
+
+
+def accepts_every_call(ours, theirs):
+    """Whether each call that fits the signature `theirs` means the same under `ours`."""
+    ours, theirs = parameters(ours), parameters(theirs)
+    by_name = {parameter.name: parameter for parameter in ours}
+    for position, wanted in enumerate(theirs):
+        if wanted.kind in (wanted.VAR_POSITIONAL, wanted.VAR_KEYWORD):
+            found = next((p for p in ours if p.kind is wanted.kind), None)
+        else:
+            found = by_name.get(wanted.name)
+        if found is None or wanted.default not in (wanted.empty, found.default):
+            return False
+        by_name.pop(found.name)
+        if found.kind is not wanted.kind and found.kind is not found.POSITIONAL_OR_KEYWORD:
+            return False
+        if wanted.kind <= wanted.POSITIONAL_OR_KEYWORD and ours.index(found) != position:
+            return False
+    return all(
+        extra.default is not extra.empty or extra.kind in (extra.VAR_POSITIONAL, extra.VAR_KEYWORD)
+        for extra in by_name.values()
+    )
+
+
+@functools.cache
+def differences(release):
+    found = {}
+    for name, theirs in recorded(release).items():
+        ours = our_fact(name)
+        if ours is None:
+            found[name] = "missing"
+        elif theirs.startswith("(") and ours.startswith("("):
+            if not accepts_every_call(ours, theirs):
+                found[name] = f"ours is {ours}, theirs {theirs}"
+        elif theirs and ours != theirs:
+            found[name] = f"ours is {ours!r}, theirs {theirs!r}"
+    return found
+
+
+def covers(pattern, name):
+    """A pattern covers a name if it matches any run of its dotted parts."""
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+@pytest.mark.parametrize("layer", ["nccl.core", "nccl.bindings", "cynccl"])
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_upstream_name_and_call_works(release, layer):
+    assert sum(name.startswith(layer) for name in recorded(release)) > 200
+    excused = exceptions()
+    unexplained = [
+        f"{name}: {difference}"
+        for name, difference in differences(release).items()
+        if name.startswith(layer) and not any(covers(pattern, name) for pattern in excused)
+    ]
+    assert not unexplained, "\n".join(unexplained)
+
+
+def test_every_exception_is_needed():
+    names = [name for release in RELEASES for name in differences(release)]
+    assert [p for p in exceptions() if not any(covers(p, name) for name in names)] == []
+
+
+@pytest.mark.parametrize(
+    ("ours", "verdict"),
+    [
+        ("(a, b=1, *, c=None)", True),
+        ("(a=0, b=1, c=None, *, timeout=None)", True),
+        ("(a, b=1, *, c=None, timeout)", False),
+        ("(a, b=2, *, c=None)", False),
+        ("(a, b, *, c=None)", False),
+        ("(a, *, b=1, c=None)", False),
+        ("(a, /, b=1, *, c=None)", False),
+        ("(a, c=None, b=1)", False),
+        ("(x, b=1, *, c=None)", False),
+    ],
+)
+def test_the_comparison_tells_signatures_apart(ours, verdict):
+    assert accepts_every_call(ours, "(a, b=1, *, c=None)") is verdict
+
+
+def test_bindings_package_offers_everything_in_its_nccl_module():
+    import nccl.bindings
+
+    module = importlib.import_module("nccl.bindings.nccl")
+    for name in surface.public_names(module):
+        assert getattr(nccl.bindings, name) is getattr(module, name)
+
+
+def test_star_import_gives_upstream_names():
+    import nccl.core
+
+    wanted = {
+        name.removeprefix("nccl.core.")
+        for release in RELEASES
+        for name in recorded(release)
+        if name.count(".") == 2 and name.startswith("nccl.core.")
+        if name not in differences(release)
+    }
+    submodules = {found.name for found in pkgutil.iter_modules(nccl.core.__path__)}
+    assert wanted - submodules - set(nccl.core.__all__) == set()
+
+
+@pytest.mark.slow
+def test_stubs_match_the_compiled_modules(tmp_path):
+    pytest.importorskip("mypy")
+    import nccl
+
+    package = Path(nccl.__file__).parent
+    assert (package / "py.typed").exists()
+    compiled = {
+        path.with_name(path.name.partition(".")[0]) for path in package.rglob("*.cpython-*.so")
+    }
+    compiled.remove(package / "bindings" / "cynccl")  # It has only C names.
+    assert [path for path in compiled if not path.with_suffix(".pyi").exists()] == []
+
+    # pyright checks the Python source; mypy is here only for the comparison.
+    (tmp_path / "mypy.ini").write_text(
+        "[mypy]\nignore_errors = True\nignore_missing_imports = True"
+    )
+    modules = [".".join(path.relative_to(package.parent).parts) for path in compiled]
+    command = [sys.executable, "-m", "mypy.stubtest", "--mypy-config-file", "mypy.ini", *modules]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,103 @@
+"""Threads may share nccl.core, with or without the GIL."""
+
+import contextlib
+import sysconfig
+import threading
+
+import pytest
+
+import nccl.core as nc
+from nccl.bindings import NCCLError
+from support.checks import assert_works
+from support.ranks import run_ranks, run_threads
+from support.scripts import run_script
+
+
+def test_imports_leave_the_gil_off():
+    if not sysconfig.get_config_var("Py_GIL_DISABLED"):
+        pytest.skip("this Python always has the GIL")
+    source = """
+    import sys, nccl.core as nc, nccl.bindings.cynccl, nccl.bindings.rocm_extensions
+    nc.Communicator.init(1, 0, nc.get_unique_id()).destroy()
+    assert not sys._is_gil_enabled()
+    """
+    run_script(source, env={"PYTHON_GIL": None})
+
+
+@pytest.mark.host
+def test_first_use_from_many_threads_at_once():
+    run_script(
+        """
+        import threading, nccl.core as nc
+        from support.checks import assert_works
+        from support.ranks import run_threads
+
+        start = threading.Barrier(8)
+        def body(_):
+            start.wait()
+            with nc.Communicator.init(1, 0, nc.get_unique_id()) as comm:
+                assert_works(comm)
+        run_threads(8, body)
+        """
+    )
+
+
+@pytest.mark.host
+def test_independent_jobs_share_a_process(mem):
+    def job(number):
+        def body(comm):
+            for step in range(50):
+                total, theirs = mem.full(5, number + step), mem.zeros(5)
+                with nc.group():
+                    comm.send(mem.full(5, number), 1 - comm.rank)
+                    comm.recv(theirs, 1 - comm.rank)
+                comm.allreduce(total, total, nc.SUM)
+                assert (total == 2 * (number + step)).all() and (theirs == number).all()
+
+        run_ranks(2, body)
+
+    run_threads(4, job)
+
+
+@pytest.mark.host
+def test_threads_sharing_a_communicator_get_right_results_or_a_refusal(comm, mem):
+    def body(number):
+        done = 0
+        for step in range(300):
+            recv = mem.zeros(2000)
+            with contextlib.suppress(nc.NcclInvalid):
+                comm.allreduce(mem.full(2000, 1000 * number + step), recv, nc.SUM)
+                assert (recv == 1000 * number + step).all()
+                done += 1
+        return done
+
+    assert sum(run_threads(4, body)) > 0
+    assert_works(comm)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("close", ["destroy", "abort"])
+def test_closing_races_with_use_and_with_itself(mem, close):
+    def race():
+        comm = nc.Communicator.init(1, 0, nc.get_unique_id())
+        shared = comm.create_pre_mul_sum(1.0)
+        start = threading.Barrier(4)
+
+        def body(number):
+            start.wait()
+            if number < 2:
+                shared.close()
+                getattr(comm, close)()
+                return
+            with pytest.raises((nc.NcclInvalid, NCCLError)):
+                while True:
+                    recv = mem.zeros(100)
+                    comm.allreduce(mem.full(100, 1), recv, nc.SUM)
+                    assert recv.all()
+                    comm.register_buffer(recv).close()
+
+        run_threads(4, body)
+        assert not comm.is_valid
+
+    for _ in range(25):
+        race()
