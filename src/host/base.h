@@ -1,0 +1,34 @@
+/* What every file needs. Include it before any system header. */
+#pragma once
+
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "api.h"
+
+#define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, format_index + 1)))
+#define UNUSED __attribute__((unused))
+
+enum { MAX_RANKS = 64, MESSAGE_SIZE = 640, CACHE_LINE = 64 };
+
+/* A set of ranks, one bit each. */
+typedef uint64_t ranks_t;
+
+static inline ranks_t only(int rank) { return (ranks_t)1 << rank; }
+static inline ranks_t all_of(int nranks) { return ~(ranks_t)0 >> (MAX_RANKS - nranks); }
+static inline int lowest(ranks_t ranks) { return __builtin_ctzll(ranks); }
+static inline int count_of(ranks_t ranks) { return __builtin_popcountll(ranks); }
+
+#define FOR_EACH_RANK(rank, ranks)                                                                 \
+    for (ranks_t rank##_left = (ranks); rank##_left; rank##_left &= rank##_left - 1)               \
+        for (int rank = lowest(rank##_left), rank##_once = 1; rank##_once; rank##_once = 0)
+
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+static inline size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }

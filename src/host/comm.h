@@ -1,0 +1,81 @@
+/* One rank's communicator: its handle, its lifetime and its failure. */
+#pragma once
+
+#include "segment.h"
+
+/* Something made on a communicator that ends with it. */
+struct resource {
+    enum { REDUCTION, REGISTRATION, WINDOW, SHRINK } kind;
+    uint64_t key;
+    void *address;       /* the registered buffer, or a factor that is read at each call */
+    uint64_t value;      /* a factor that was copied, or how often a shrink was made */
+    ncclDataType_t type; /* of the factor */
+    struct resource *next;
+};
+
+struct comm {
+    ncclComm_t handle;
+    unsigned fork_generation;
+    bool blocking;
+
+    /* Fixed once `formed` is set. `segment` is stored under the process lock. */
+    int rank, nranks;
+    struct token token;
+    struct segment *segment;
+    int lifeline;
+
+    _Atomic bool formed, finalized, closed;
+    _Atomic int background_jobs; /* non-blocking init, split or shrink; changed under the lock */
+    _Atomic ranks_t dead;        /* peers whose lifeline was found cut */
+
+    /* Calls take turns: the thread named here owns `step`, `stalls` and the rank's rings. */
+    _Atomic(void *) caller;
+    uint32_t step, stalls;
+
+    _Atomic ncclResult_t failure;
+    char failure_text[MESSAGE_SIZE];
+
+    struct resource *resources; /* under the process lock */
+};
+
+static inline struct shared *comm_shared(const struct comm *comm) { return comm->segment->shared; }
+
+static inline struct member *comm_member(const struct comm *comm, int rank) {
+    return &comm_shared(comm)->members[rank];
+}
+
+static inline ranks_t comm_peers(const struct comm *comm) {
+    return all_of(comm->nranks) & ~only(comm->rank);
+}
+
+/* These three give a counted reference, to be returned with comm_release. */
+ncclResult_t comm_create(bool blocking, struct comm **comm);
+ncclResult_t comm_acquire(ncclComm_t handle, struct comm **comm);
+ncclResult_t comm_acquire_formed(ncclComm_t handle, struct comm **comm);
+void comm_retain(struct comm *comm);
+void comm_release(struct comm *comm);
+
+/* Makes the handle stale and ends the calls blocked on it. The last reference frees it.
+ * False if the handle was stale already. */
+bool comm_close(ncclComm_t handle, enum departure departure);
+
+/* The error for a handle that is NULL or stale. */
+ncclResult_t comm_refuse_handle(ncclComm_t handle);
+
+/* Tells the peers that this rank will make no more calls. */
+void comm_depart(struct comm *comm, enum departure departure);
+
+/* Fail the communicator for good, on every rank; the first failure stands. Peers show the same
+ * message, so it names ranks by number. They get ncclRemoteError from comm_fail, and
+ * ncclInvalidUsage, like this rank, from comm_fail_usage. */
+void comm_fail(struct comm *comm, ncclResult_t code, const char *format, ...) PRINTF_LIKE(3);
+void comm_fail_usage(struct comm *comm, const char *format, ...) PRINTF_LIKE(2);
+
+/* This rank's failure, or else the first that a peer reported. */
+ncclResult_t comm_failure(struct comm *comm);
+
+/* The same, with its message as this thread's last error. */
+ncclResult_t comm_report(struct comm *comm);
+
+/* The link that holds the resource, or the list's empty last link. Hold the process lock. */
+struct resource **comm_find(struct comm *comm, unsigned kind, uint64_t key);

@@ -1,0 +1,20 @@
+/* State of the whole process: one lock, the descriptors a fork must close, and the clock. */
+#pragma once
+
+#include "base.h"
+
+/* Guards every slow-path structure. Never held while waiting, and taken across fork. */
+void process_lock(void);
+void process_unlock(void);
+
+/* Rises in a forked child, which tells inherited objects from its own. */
+extern unsigned fork_generation;
+
+/* Has forked children close `fd`, and returns it; -1 passes through, with errno.
+ * Hold the lock from before the descriptor is opened, so that no fork comes between. */
+int descriptor_keep(int fd);
+
+/* Closes a kept descriptor and sets it to -1; does nothing if it is -1 already. */
+void descriptor_close(int *fd);
+
+double seconds_now(void);

@@ -1,0 +1,410 @@
+#include "rendezvous.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include "faults.h"
+#include "process.h"
+#include "sockets.h"
+
+/* A failed host stays this long to give ranks that are still starting the reason. */
+static const double LINGER_SECONDS = 1.0;
+/* A duplicate that finds no host in this time has come to a communicator that is complete. */
+static const double DUPLICATE_SECONDS = 0.25;
+/* Two shrinks in a row look like a dispute for a moment. */
+static const double DISPUTE_SECONDS = 0.5;
+
+struct request {
+    int rank, nranks, pid;
+    bool duplicate;
+};
+
+struct answer {
+    ncclResult_t code;
+    struct token serial;
+    char text[MESSAGE_SIZE];
+};
+
+struct join *join_create(struct comm *comm, struct comm *parent) {
+    struct join *join = malloc(sizeof *join);
+    if (!join) return NULL;
+    *join = (struct join){
+        .comm = comm, .parent = parent, .connection = -1, .listener = -1, .file = -1};
+    if (parent) comm_retain(parent);
+    return join;
+}
+
+void join_free(struct join *join) {
+    if (join->parent) comm_release(join->parent);
+    free(join);
+}
+
+void join_plan(struct join *join, struct token token, int nranks, int rank) {
+    if (join->stage != UNPLANNED) return;
+    join->comm->token = token;
+    join->comm->nranks = nranks;
+    join->comm->rank = rank;
+    join->stage = STARTING;
+}
+
+void join_plan_split(struct join *join, const struct split_vote *votes) {
+    const int own = join->parent->rank;
+    int rank = 0;
+    for (int peer = 0; peer < join->parent->nranks; peer++) {
+        if (votes[peer].color != votes[own].color) continue;
+        join->members |= only(peer);
+        rank += votes[peer].key < votes[own].key || (votes[peer].key == votes[own].key && peer < own);
+    }
+    join_plan(join, votes[lowest(join->members)].token, count_of(join->members), rank);
+}
+
+/* The parent may have failed, so the survivors cannot talk. Each derives the child's token from
+ * the set of survivors and from how often that set has shrunk this parent before. */
+ncclResult_t join_plan_shrink(struct join *join, ranks_t survivors) {
+    struct comm *parent = join->parent;
+    process_lock();
+    struct resource **link = comm_find(parent, SHRINK, survivors);
+    if (!*link && (*link = malloc(sizeof **link)))
+        **link = (struct resource){.kind = SHRINK, .key = survivors};
+    uint64_t round = *link ? ++(*link)->value : 0;
+    process_unlock();
+    if (!round) return out_of_memory();
+
+    join->members = survivors;
+    join->shrinks = true;
+    comm_member(parent, parent->rank)->shrinking_to = survivors;
+    join_plan(join, token_derive(parent->token, survivors, round), count_of(survivors),
+              count_of(survivors & (only(parent->rank) - 1)));
+    return ncclSuccess;
+}
+
+static void fail_on_socket(struct comm *comm, int error) {
+    comm_fail(comm, ncclSystemError,
+              "A local socket failed on rank %d: %s. Check the limit on open files (ulimit -n), and "
+              "that Unix sockets are allowed.",
+              comm->rank, name_errno(error).text);
+}
+
+static void fail_on_memory(struct comm *comm, int error) {
+    comm_fail(comm, ncclSystemError,
+              "Could not get %zu KiB of shared memory on rank %d: %s. Free some memory, or raise "
+              "the process's limits (ulimit -v, -f, -n).",
+              segment_size(comm->nranks) / 1024, comm->rank, name_errno(error).text);
+}
+
+static void fail_on_duplicate(struct comm *comm, int rank) {
+    comm_fail_usage(comm,
+                    "Duplicate rank: two callers claim rank %d with one unique id. Give each its "
+                    "own rank, and each communicator a new id.",
+                    rank);
+}
+
+static void enter_segment(struct join *join, int file, struct token serial) {
+    struct comm *comm = join->comm;
+    struct segment *segment = segment_map(file, comm->nranks, serial);
+    if (!segment) {
+        fail_on_memory(comm, errno);
+        return;
+    }
+    process_lock();
+    comm->segment = segment;
+    process_unlock();
+    comm_member(comm, comm->rank)->pid = getpid();
+    segment->shared->admitted |= only(comm->rank);
+    segment->shared->joined |= only(comm->rank);
+    segment_notify(segment->shared, comm->rank, comm_peers(comm));
+    join->stage = GATHERING;
+}
+
+static void become_host(struct join *join) {
+    struct comm *comm = join->comm;
+    if (token_create(&join->serial)) comm_fail(comm, ncclSystemError, "%s", last_error());
+    else if ((join->file = segment_create(comm->nranks)) < 0) fail_on_memory(comm, errno);
+    else enter_segment(join, join->file, join->serial);
+}
+
+static void ask_host(struct join *join) {
+    struct comm *comm = join->comm;
+    struct request request;
+    memset(&request, 0, sizeof request);
+    request.rank = comm->rank;
+    request.nranks = comm->nranks;
+    request.pid = getpid();
+    request.duplicate = join->duplicate;
+    join->stage = ASKING;
+    if (!socket_peer_is_this_user(join->connection))
+        comm_fail_usage(comm, "Another user's process holds the socket of this unique id. Make a "
+                              "new id, and keep it from other users.");
+    else /* a host that has gone shows when its answer is read */
+        socket_send(join->connection, &request, sizeof request, -1);
+}
+
+static bool seek_host(struct join *join) {
+    struct comm *comm = join->comm;
+    if ((join->connection = socket_connect(comm->token)) >= 0) {
+        ask_host(join);
+    } else if (errno != ECONNREFUSED && errno != EAGAIN) {
+        fail_on_socket(comm, errno);
+    } else if (join->duplicate) {
+        if (seconds_now() < join->deadline) return false;
+        fail_on_duplicate(comm, comm->rank);
+    } else if ((join->listener = socket_listen(comm->token)) >= 0) {
+        become_host(join);
+    } else if (errno == EADDRINUSE) {
+        return false;
+    } else {
+        fail_on_socket(comm, errno);
+    }
+    return true;
+}
+
+static ranks_t living_peers(const struct comm *comm) {
+    ranks_t living = 0;
+    FOR_EACH_RANK(peer, comm_peers(comm))
+        if (!lifeline_is_cut(comm->lifeline, comm->token, peer)) living |= only(peer);
+    return living;
+}
+
+static void fail_on_lost_host(struct join *join) {
+    struct comm *comm = join->comm;
+    if (join->duplicate) {
+        fail_on_duplicate(comm, comm->rank);
+        return;
+    }
+    /* A dying process closes its sockets one by one. */
+    ranks_t lost = 0;
+    for (int tries = 0; join->seen && !lost && tries < 20; tries++)
+        if (!(lost = join->seen & ~living_peers(comm))) poll(NULL, 0, 1);
+    comm_fail(comm, ncclRemoteError,
+              "The communicator cannot form: %s died or gave up before admitting rank %d. Start "
+              "all ranks again with a new unique id.",
+              lost ? name_ranks(lost).text : "the first rank to arrive", comm->rank);
+}
+
+static bool read_answer(struct join *join) {
+    struct comm *comm = join->comm;
+    struct answer answer;
+    int file;
+    ssize_t got = socket_receive(join->connection, &answer, sizeof answer, &file);
+    if (got < 0 && errno == EAGAIN) return false;
+    if (got != sizeof answer) fail_on_lost_host(join);
+    else if (answer.code) comm_fail(comm, answer.code, "%.*s", MESSAGE_SIZE - 1, answer.text);
+    else if (file < 0) fail_on_socket(comm, EMFILE);
+    else enter_segment(join, file, answer.serial);
+    descriptor_close(&file);
+    descriptor_close(&join->connection);
+    return true;
+}
+
+static void answer_request(struct join *join, int guest, struct request request) {
+    struct comm *comm = join->comm;
+    if (comm_failure(comm)) {
+        /* The guest is told why. */
+    } else if (request.nranks != comm->nranks) {
+        comm_fail_usage(comm,
+                        "Ranks disagree: rank %d passed nranks=%d, but rank %d passed nranks=%d. "
+                        "Pass the same number on all ranks.",
+                        comm->rank, comm->nranks, request.rank, request.nranks);
+    } else if (request.duplicate || (comm_shared(comm)->admitted & only(request.rank))) {
+        fail_on_duplicate(comm, request.rank);
+    } else {
+        comm_member(comm, request.rank)->pid = request.pid;
+        comm_shared(comm)->admitted |= only(request.rank);
+    }
+
+    struct answer answer;
+    memset(&answer, 0, sizeof answer);
+    answer.serial = join->serial;
+    if (comm->failure) {
+        answer.code = comm->failure == ncclInvalidUsage ? ncclInvalidUsage : ncclRemoteError;
+        memcpy(answer.text, comm->failure_text, MESSAGE_SIZE);
+    }
+    /* A guest that has gone is found by its lifeline. */
+    if (!socket_send(guest, &answer, sizeof answer, answer.code ? -1 : join->file) &&
+        errno != EPIPE && errno != ECONNRESET)
+        fail_on_socket(comm, errno);
+    join->answered++;
+}
+
+static bool all_admitted(const struct comm *comm) {
+    return comm->segment && comm_shared(comm)->admitted == all_of(comm->nranks);
+}
+
+static void stop_hosting(struct join *join) {
+    descriptor_close(&join->listener);
+    descriptor_close(&join->file);
+    while (join->nguests) descriptor_close(&join->guests[--join->nguests]);
+}
+
+/* Only a request counts as progress, so that strangers cannot keep a timeout from expiring. */
+static bool serve(struct join *join) {
+    struct comm *comm = join->comm;
+    const int answered = join->answered;
+    for (int tries = 0; tries < MAX_RANKS && join->nguests < MAX_RANKS; tries++) {
+        int guest = socket_accept(join->listener);
+        if (guest < 0) {
+            if (errno != EAGAIN && errno != ECONNABORTED) fail_on_socket(comm, errno);
+            break;
+        }
+        if (socket_peer_is_this_user(guest)) join->guests[join->nguests++] = guest;
+        else descriptor_close(&guest);
+    }
+    for (int i = join->nguests - 1; i >= 0 && (comm->failure || !all_admitted(comm)); i--) {
+        struct request request;
+        ssize_t got = socket_receive(join->guests[i], &request, sizeof request, NULL);
+        if (got < 0 && errno == EAGAIN) continue;
+        if (got == sizeof request && request.rank >= 0 && request.rank < request.nranks)
+            answer_request(join, join->guests[i], request);
+        descriptor_close(&join->guests[i]);
+        join->guests[i] = join->guests[--join->nguests];
+    }
+    if (all_admitted(comm)) stop_hosting(join);
+    return join->answered != answered;
+}
+
+static enum progress linger(struct join *join) {
+    /* The ranks of a child learn of the failure through the parent. */
+    if (join->listener < 0 || join->parent) return FAILED;
+    if (!join->deadline) join->deadline = seconds_now() + LINGER_SECONDS;
+    serve(join);
+    bool all_told = join->answered >= join->comm->nranks - 1;
+    return all_told || seconds_now() > join->deadline ? FAILED : STALLED;
+}
+
+static bool is_complete(const struct join *join) {
+    return join->stage == GATHERING &&
+           comm_shared(join->comm)->joined == all_of(join->comm->nranks);
+}
+
+enum progress join_advance(struct join *join) {
+    struct comm *comm = join->comm, *parent = join->parent;
+    if (parent && parent->closed) {
+        comm_fail(comm, ncclInvalidUsage,
+                  "The parent communicator was aborted on rank %d while its child was forming.",
+                  parent->rank);
+        return FAILED;
+    }
+    /* Read first: a rank that has already formed the communicator may have failed it since. */
+    const bool reported = comm->segment && comm_shared(comm)->failed_by;
+    if (!comm->failure && is_complete(join)) return FINISHED;
+    if (comm->failure || (reported && comm_failure(comm))) return linger(join);
+
+    bool moved = false;
+    switch (join->stage) {
+    case UNPLANNED:
+        if ((moved = parent->failure)) comm_fail(comm, parent->failure, "%s", parent->failure_text);
+        break;
+    case STARTING:
+        moved = true;
+        join->stage = SEEKING;
+        if ((comm->lifeline = lifeline_open(comm->token, comm->rank)) >= 0) break;
+        if ((join->duplicate = errno == EADDRINUSE)) join->deadline = seconds_now() + DUPLICATE_SECONDS;
+        else fail_on_socket(comm, errno);
+        break;
+    case SEEKING: moved = seek_host(join); break;
+    case ASKING: moved = read_answer(join); break;
+    case GATHERING: moved = join->listener >= 0 && serve(join); break;
+    case OVER: break;
+    }
+    return moved ? MOVED : STALLED;
+}
+
+/* A survivor that is shrinking to another set, of which this rank knows nothing; or -1. */
+static int find_dissenter(const struct join *join) {
+    struct comm *parent = join->parent;
+    int dissenter = -1;
+    process_lock();
+    FOR_EACH_RANK(peer, join->members) {
+        ranks_t theirs = comm_member(parent, peer)->shrinking_to;
+        if ((theirs & only(parent->rank)) && !*comm_find(parent, SHRINK, theirs)) dissenter = peer;
+    }
+    process_unlock();
+    return dissenter;
+}
+
+static void inspect_dispute(struct join *join) {
+    struct comm *parent = join->parent;
+    int peer = find_dissenter(join);
+    if (peer < 0) join->disputed_since = 0;
+    else if (!join->disputed_since) join->disputed_since = seconds_now();
+    else if (seconds_now() - join->disputed_since > DISPUTE_SECONDS)
+        comm_fail_usage(join->comm,
+                        "Ranks disagree in CommShrink: rank %d excludes %s, but rank %d excludes "
+                        "%s. Pass the same list on all remaining ranks.",
+                        parent->rank, name_ranks(all_of(parent->nranks) & ~join->members).text, peer,
+                        name_ranks(all_of(parent->nranks) & ~comm_member(parent, peer)->shrinking_to).text);
+}
+
+static void inspect_parent(struct join *join) {
+    struct comm *comm = join->comm, *parent = join->parent;
+    const ranks_t others = join->members & ~only(parent->rank);
+    probe_peers(parent, others);
+    const ranks_t lost = others & (parent->dead | comm_shared(parent)->departed);
+    ranks_t quitters = 0;
+    FOR_EACH_RANK(peer, others)
+        if (comm_member(parent, peer)->abandoned_child == comm->token.words[0]) quitters |= only(peer);
+    if (is_complete(join) || comm_failure(comm)) return;
+
+    const char *call = join->shrinks ? "CommShrink" : "CommSplit";
+    if (lost) {
+        comm_fail(comm, ncclRemoteError,
+                  "%s cannot finish: in the parent, %s. Shrink the parent without it.", call,
+                  name_loss(parent, lost).text);
+    } else if (quitters && !join->disputed_since) {
+        comm_fail(comm, ncclRemoteError, "%s cannot finish: it failed on %s of the parent. See the "
+                  "error there.", call, name_ranks(quitters).text);
+    } else if (join->shrinks) {
+        inspect_dispute(join);
+    }
+}
+
+void join_inspect(struct join *join) {
+    struct comm *comm = join->comm;
+    if (comm->failure || join->stage == UNPLANNED) return;
+    if (join->parent) inspect_parent(join);
+    if (join->stage == ASKING && !join->duplicate) join->seen |= living_peers(comm);
+    if (join->stage != GATHERING) return;
+
+    probe_peers(comm, comm_shared(comm)->admitted);
+    const ranks_t lost = comm_peers(comm) & (comm->dead | comm_shared(comm)->departed);
+    if (lost && !is_complete(join) && !comm_failure(comm))
+        comm_fail(comm, ncclRemoteError,
+                  "The communicator cannot form: %s. Start all ranks again with a new unique id.",
+                  name_loss(comm, lost).text);
+}
+
+bool join_sleep(const struct join *join, double seconds) {
+    struct pollfd sockets[MAX_RANKS + 1];
+    nfds_t count = 0;
+    int first = join->listener >= 0 ? join->listener : join->connection;
+    if (first < 0) return false;
+    sockets[count++] = (struct pollfd){.fd = first, .events = POLLIN};
+    for (int i = 0; i < join->nguests; i++)
+        sockets[count++] = (struct pollfd){.fd = join->guests[i], .events = POLLIN};
+    poll(sockets, count, (int)(seconds * 1000) + 1);
+    return true;
+}
+
+void join_finish(struct join *join) {
+    struct comm *comm = join->comm, *parent = join->parent;
+    stop_hosting(join);
+    descriptor_close(&join->connection);
+    if (!comm->failure) {
+        comm->formed = true;
+    } else {
+        descriptor_close(&comm->lifeline);
+        if (parent) comm_member(parent, parent->rank)->abandoned_child = comm->token.words[0];
+    }
+    if (join->shrinks) {
+        ranks_t own = join->members;
+        atomic_compare_exchange_strong(&comm_member(parent, parent->rank)->shrinking_to, &own, 0);
+    }
+    join->stage = OVER;
+}
+
+ranks_t join_awaited(const struct join *join) {
+    const struct comm *comm = join->comm;
+    if (join->stage == UNPLANNED) return 0;
+    return comm_peers(comm) & ~(comm->segment ? comm_shared(comm)->joined : 0);
+}

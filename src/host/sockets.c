@@ -1,0 +1,116 @@
+#include "sockets.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "process.h"
+
+/* In place of a rank: the address at which the ranks meet. */
+enum { MEETING_POINT = MAX_RANKS };
+
+union attachment {
+    struct cmsghdr header;
+    char space[CMSG_SPACE(sizeof(int))];
+};
+
+static socklen_t make_address(struct sockaddr_un *address, struct token token, int rank) {
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1,
+                          "nccl4py-%016" PRIx64 "%016" PRIx64 "-%d", token.words[0],
+                          token.words[1], rank);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+}
+
+static int open_socket(int type) {
+    process_lock();
+    int fd = descriptor_keep(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+    process_unlock();
+    return fd;
+}
+
+static int open_bound(int type, struct token token, int rank) {
+    struct sockaddr_un address;
+    socklen_t length = make_address(&address, token, rank);
+    int fd = open_socket(type);
+    if (fd >= 0 && bind(fd, (struct sockaddr *)&address, length) != 0) descriptor_close(&fd);
+    return fd;
+}
+
+static int connect_to(int fd, struct token token, int rank) {
+    struct sockaddr_un address;
+    socklen_t length = make_address(&address, token, rank);
+    return connect(fd, (struct sockaddr *)&address, length);
+}
+
+int lifeline_open(struct token token, int rank) { return open_bound(SOCK_DGRAM, token, rank); }
+
+/* A datagram socket can be connected again and again, so probing needs no further descriptor. */
+bool lifeline_is_cut(int own_lifeline, struct token token, int rank) {
+    return connect_to(own_lifeline, token, rank) != 0 && errno == ECONNREFUSED;
+}
+
+int socket_listen(struct token token) {
+    int fd = open_bound(SOCK_SEQPACKET, token, MEETING_POINT);
+    if (fd >= 0 && listen(fd, 2 * MAX_RANKS) != 0) descriptor_close(&fd);
+    return fd;
+}
+
+int socket_connect(struct token token) {
+    int fd = open_socket(SOCK_SEQPACKET);
+    if (fd >= 0 && connect_to(fd, token, MEETING_POINT) != 0) descriptor_close(&fd);
+    return fd;
+}
+
+int socket_accept(int listener) {
+    process_lock();
+    int fd = descriptor_keep(accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    process_unlock();
+    return fd;
+}
+
+bool socket_peer_is_this_user(int fd) {
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+}
+
+bool socket_send(int fd, const void *message, size_t size, int attached) {
+    struct iovec data = {(void *)message, size};
+    struct msghdr packet = {.msg_iov = &data, .msg_iovlen = 1};
+    union attachment control;
+    if (attached >= 0) {
+        memset(&control, 0, sizeof control);
+        control.header.cmsg_level = SOL_SOCKET;
+        control.header.cmsg_type = SCM_RIGHTS;
+        control.header.cmsg_len = CMSG_LEN(sizeof attached);
+        memcpy(control.space + CMSG_LEN(0), &attached, sizeof attached);
+        packet.msg_control = &control;
+        packet.msg_controllen = sizeof control;
+    }
+    return sendmsg(fd, &packet, MSG_NOSIGNAL) == (ssize_t)size;
+}
+
+ssize_t socket_receive(int fd, void *message, size_t size, int *attached) {
+    struct iovec data = {message, size};
+    struct msghdr packet = {.msg_iov = &data, .msg_iovlen = 1};
+    union attachment control;
+    memset(&control, 0, sizeof control);
+    if (attached) {
+        *attached = -1;
+        packet.msg_control = &control;
+        packet.msg_controllen = sizeof control;
+    }
+    process_lock();
+    ssize_t got = recvmsg(fd, &packet, MSG_CMSG_CLOEXEC);
+    if (got > 0 && attached && control.header.cmsg_type == SCM_RIGHTS &&
+        control.header.cmsg_len >= CMSG_LEN(sizeof *attached)) {
+        memcpy(attached, control.space + CMSG_LEN(0), sizeof *attached);
+        *attached = descriptor_keep(*attached);
+    }
+    process_unlock();
+    return got;
+}

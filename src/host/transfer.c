@@ -1,0 +1,83 @@
+/* Send and Recv, through the ring of their pair of ranks.
+ *
+ * A message is a cache line that holds its signature, then its bytes, padded to a whole line. */
+#include "op.h"
+
+/* The most to copy before publishing, so that the two ends work at the same time. */
+enum { STRIDE = 32 * 1024 };
+
+static bool agree(struct comm *comm, int sender, struct signature send, int receiver,
+                  struct signature recv) {
+    if (send.count == recv.count && send.type == recv.type) return true;
+    comm_fail_usage(comm,
+                    "Ranks disagree: rank %d called %s, but rank %d called %s. A send and its "
+                    "receive must have the same count and dtype.",
+                    sender, name_call(send).text, receiver, name_call(recv).text);
+    return false;
+}
+
+/* How much of the message can move at once at `position`, given `available` bytes of ring. */
+static size_t next_size(const struct op *op, uint64_t position, size_t available) {
+    size_t capacity = op->comm->segment->ring_capacity;
+    size_t before_wrap = capacity - (position & (capacity - 1));
+    return smaller(smaller(op->total - op->done, STRIDE), smaller(available, before_wrap));
+}
+
+enum progress send_advance(struct op *op) {
+    struct comm *comm = op->comm;
+    struct ring *ring = segment_ring(comm->segment, comm->rank, op->call.peer);
+    const size_t capacity = comm->segment->ring_capacity;
+    const uint64_t start = ring->written, limit = ring->read + capacity;
+    uint64_t position = start;
+
+    if (!op->posted && position < limit) {
+        memcpy(ring->data + (position & (capacity - 1)), &op->call, sizeof op->call);
+        position += CACHE_LINE;
+        op->posted = true;
+    }
+    size_t size = next_size(op, position, limit - position);
+    if (size) memcpy(ring->data + (position & (capacity - 1)), op->send + op->done, size);
+    op->done += size;
+    position += round_up(size, CACHE_LINE);
+    if (position != start) {
+        ring->written = position;
+        segment_notify(comm_shared(comm), comm->rank, only(op->call.peer));
+    }
+
+    /* A send ends only once its receive has accepted it, so that a mismatch fails both. Messages
+     * are accepted in order, so the last send of a queue waits on behalf of the others. */
+    if (op->posted && op->done == op->total &&
+        (op->next || ring->read >= position - round_up(op->total, CACHE_LINE)))
+        return FINISHED;
+    return position != start ? MOVED : STALLED;
+}
+
+enum progress recv_advance(struct op *op) {
+    struct comm *comm = op->comm;
+    struct ring *ring = segment_ring(comm->segment, op->call.peer, comm->rank);
+    const size_t capacity = comm->segment->ring_capacity;
+    const uint64_t limit = ring->written;
+    uint64_t position = ring->read;
+    if (position == limit) return STALLED;
+
+    if (!op->posted) {
+        struct signature send;
+        memcpy(&send, ring->data + (position & (capacity - 1)), sizeof send);
+        if (!agree(comm, op->call.peer, send, comm->rank, op->call)) return FAILED;
+        position += CACHE_LINE;
+        op->posted = true;
+    }
+    size_t size = next_size(op, position, limit - position);
+    if (size) memcpy(op->recv + op->done, ring->data + (position & (capacity - 1)), size);
+    op->done += size;
+    ring->read = position + round_up(size, CACHE_LINE);
+    segment_notify(comm_shared(comm), comm->rank, only(op->call.peer));
+    return op->done == op->total ? FINISHED : MOVED;
+}
+
+bool copy_to_self(const struct op *send, const struct op *recv) {
+    struct comm *comm = send->comm;
+    if (!agree(comm, comm->rank, send->call, comm->rank, recv->call)) return false;
+    if (send->total) memmove(recv->recv, send->send, send->total);
+    return true;
+}
