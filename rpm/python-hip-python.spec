@@ -1,4 +1,4 @@
-# Repackages AMD's binary wheels unchanged, so it is for our own repository and not for Fedora.
+# Repackages AMD's binaries unchanged, so it is for our own repository and not for Fedora.
 # Get the wheels that ci/matrix.toml pins for a ROCm release and the system's Python, then:
 #
 #   rpmbuild -bb --define '_sourcedir FOLDER' --define 'rocm 7.2' \
@@ -49,6 +49,8 @@ for wheel in %{sources}; do
     %{python3} -m zipfile -e "$wheel" site
 done
 find site/hip_python-%{version}.dist-info -name LICENSE -exec cp -t . {} +
+# Modules, not scripts
+find site -name '*.py' -exec sed -i '1{/^#!/d}' {} +
 
 
 %build
