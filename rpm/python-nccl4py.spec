@@ -24,6 +24,7 @@ BuildRequires:  python3-devel
 BuildRequires:  pyproject-rpm-macros >= 1.20
 %if %{with tests}
 # Not the whole "test" dependency group, which also has coverage and MPI tools.
+BuildRequires:  python3dist(cloudpickle)
 BuildRequires:  python3dist(hypothesis)
 BuildRequires:  python3dist(ml-dtypes)
 BuildRequires:  python3dist(pytest)
@@ -73,14 +74,11 @@ Recommends:     python3dist(hip-python) >= 6.2
 
 
 %check
-# These two modules import PyTorch and CuPy, which are optional.
-%pyproject_check_import -e nccl.core.interop.torch -e nccl.core.interop.cupy
+%pyproject_check_import
 
 # The result must not depend on whether the builder has a GPU.
-export NCCL4PY_BACKEND=host
-%{py3_test_envvars} %{python3} -m nccl selftest -n 2
+NCCL4PY_BACKEND=host %{py3_test_envvars} %{python3} -m nccl selftest -n 2
 %if %{with tests}
-unset NCCL4PY_BACKEND
 %pytest -m 'not network and not mpi and not gpu'
 %endif
 

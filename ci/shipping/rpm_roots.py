@@ -31,7 +31,7 @@ _FEDORA_BUILD = (
 )
 _FEDORA_THOROUGH = (
     *("rpmlint", "python3-pytest", "python3-pytest-timeout", "python3-hypothesis"),
-    "python3-ml-dtypes",
+    *("python3-cloudpickle", "python3-ml-dtypes"),
 )
 # The compiler is for the ROCm profiles, and readelf comes with it.
 _FEDORA_ROOT = ("system-release", "dnf", "coreutils", "findutils", "gcc", "python3")

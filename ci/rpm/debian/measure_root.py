@@ -1,6 +1,7 @@
 """Print, as RPM Provides, what the Debian root that this runs in really holds."""
 
 import importlib.metadata
+import platform
 import shutil
 import subprocess
 import sysconfig
@@ -27,7 +28,7 @@ def provides():
     if shutil.which("gcc"):
         yield "gcc"
     if Path(sysconfig.get_path("include"), "Python.h").exists():
-        yield "python3-devel"
+        yield f"python3-devel = {platform.python_version()}"
 
 
 for capability in sorted(set(provides())):

@@ -110,11 +110,10 @@ def save_files(state: Path, site: str, package: str, need_licence: bool) -> None
     (state / "modules").write_text("\n".join(sorted(modules)))
 
 
-def check_import(state: Path, excluded: list[str]) -> None:
+def check_import(state: Path) -> None:
     for module in (state / "modules").read_text().split():
-        if module not in excluded:
-            print("import", module, file=sys.stderr)
-            importlib.import_module(module)
+        print("import", module, file=sys.stderr)
+        importlib.import_module(module)
 
 
 def staged(path: str) -> Path:
@@ -143,9 +142,6 @@ def main() -> None:
         for name in names:
             command.add_argument(name)
     commands.choices["save-files"].add_argument("-l", dest="need_licence", action="store_true")
-    commands.choices["check-import"].add_argument(
-        "-e", dest="excluded", action="append", default=[]
-    )
 
     arguments = vars(parser.parse_args())
     step = arguments.pop("step")
