@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,13 @@ def root() -> Path:
     """The cache folder. Removing it between runs is always safe."""
     base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(base).absolute() / "nccl4py-ship"
+
+
+def scratch() -> Path:
+    """A new, empty folder on the cache's file system, so that installers can hard-link into it."""
+    parent = root() / "scratch"
+    parent.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(dir=parent))
 
 
 def sha256(path: Path) -> str:

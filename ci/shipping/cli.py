@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib
+import json
 import os
 import shutil
 import sys
@@ -62,6 +63,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         action="store_true",
         help="only fetch the Python that --python names, and print its path",
     )
+    mode("--print-matrix", action="store_true", help="only print the matrix for hosted CI")
     options = parser.parse_intermixed_args(arguments)
     for name in options.formats:
         if name not in FORMATS:
@@ -101,6 +103,11 @@ def build_twice(module: ModuleType, selection: Selection, step: Step) -> None:
         step.note(f"{name}: {digest[:16]} twice")
 
 
+def _lint_workflows(step: Step) -> None:
+    actionlint = tools.program("actionlint", "actionlint", "shellcheck")
+    step.run(actionlint, "-shellcheck", actionlint.with_name("shellcheck"), cwd=CHECKOUT)
+
+
 def _missing(formats: list[ModuleType], selection: Selection) -> list[str]:
     missing = [
         f"{program}: install it with the system's package manager ({package})"
@@ -128,7 +135,14 @@ def _ship(options: argparse.Namespace) -> bool:
             for name, module in {SDIST: sdist, **formats}.items()
         ]
     else:
-        tasks += [task for module in formats.values() for task in module.plan(selection)]
+        # The RPM's long chain of steps goes first, and the wheels' short ones fill in around it.
+        tasks += [task for module in reversed(formats.values()) for task in module.plan(selection)]
+    if selection.thorough:
+        tasks.append(Task("actionlint", _lint_workflows))
+
+    cells = [task for task in tasks if task.cell]
+    if cells and not any(task.action for task in cells):
+        raise Failure(f"{cells[0].name}: {cells[0].impossible}")
 
     runner = Runner(tasks, DIST, LOGS, sdist.source_digest())
     if options.all:
@@ -149,6 +163,9 @@ def main() -> int:
     try:
         if options.print_python:
             print(tools.python(options.python or matrix.DEFAULT_PYTHON))
+            return 0
+        if options.print_matrix:
+            print(*(f"{key}={json.dumps(axis)}" for key, axis in matrix.axes().items()), sep="\n")
             return 0
         return 0 if _ship(options) else 1
     except Failure as failure:

@@ -31,7 +31,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Selection:
-    """What one run covers. ``thorough`` adds the lints and the checks that only maintainers need."""
+    """What one run covers. ``thorough`` adds the lints and the longer checks."""
 
     pythons: tuple[str, ...]
     architectures: tuple[str, ...]
@@ -62,6 +62,12 @@ DEFAULT_RELEASE = RELEASES[_matrix["default_rocm"]]
 
 NATIVE = platform.machine()
 VERSION: str = runpy.run_path(str(CHECKOUT / "src/nccl/_version.py"))["__version__"]
+
+
+def axes() -> dict[str, object]:
+    """The lists that the hosted workflows make their jobs from."""
+    fedora = [{"release": n, "rocm": r.name} for r in RELEASES.values() for n in r.fedora]
+    return {"python": PYTHONS, "architecture": ARCHITECTURES, "fedora": fedora}
 
 
 def abi(python: str) -> str:

@@ -35,6 +35,7 @@ def table(plan: dict[str, Task], results: dict[str, Result]) -> str:
         columns = list(dict.fromkeys(rocm for row in grid.values() for rocm in row))
         heading = ["Format", "Python", "Architecture", *(f"ROCm {rocm}" for rocm in columns)]
         rows = [[*key, *(row.get(rocm, "") for rocm in columns)] for key, row in grid.items()]
+        rows.sort(key=lambda row: row[0], reverse=True)
         lines += [*_markdown([heading, *rows]), ""]
     if notes:
         lines += [*(f"{number}. {note}" for note, number in notes.items()), ""]

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 import time
 import traceback
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -59,7 +58,7 @@ class Runner:
                 (self._dist / path).is_file() and cache.sha256(self._dist / path) == digest
                 for path, digest in result.artifacts.items()
             )
-            if result.status == PASSED and intact and all(n in self.results for n in task.needs):
+            if result.status == PASSED and intact and self._ready(task):
                 self.results[name] = result
         if self.results:
             print(f"Resuming: {len(self.results)} of {len(self.plan)} steps have passed already")
@@ -71,7 +70,7 @@ class Runner:
         running: dict[Future[Result], Task] = {}
         with ThreadPoolExecutor(jobs) as pool:
             while waiting or running:
-                ready = [t for t in waiting if all(name in self.results for name in t.needs)]
+                ready = [task for task in waiting if self._ready(task)]
                 if ready and len(running) < jobs:
                     task = ready[0]
                     waiting.remove(task)
@@ -87,20 +86,20 @@ class Runner:
                     self._record(running.pop(future), future.result())
         return all(result.status in (PASSED, IMPOSSIBLE) for result in self.results.values())
 
+    def _ready(self, task: Task) -> bool:
+        return all(name in self.results for name in task.needs + task.after)
+
     def _log(self, task: Task) -> Path:
         return self._logs / (re.sub(r"[^\w.]+", "-", task.name) + ".log")
 
     def _perform(self, task: Task) -> Result:
         assert task.action is not None
         started = time.monotonic()
-        # On the cache's file system, so that installers can hard-link.
-        scratches = cache.root() / "scratch"
-        scratches.mkdir(parents=True, exist_ok=True)
         inputs = {
             name: [self._dist / path for path in self.results[name].artifacts]
             for name in ancestors(task, self.plan)
         }
-        step = Step(self._log(task), Path(tempfile.mkdtemp(dir=scratches)), inputs)
+        step = Step(self._log(task), cache.scratch(), inputs)
         step.log.write_text("")
         try:
             artifacts = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import subprocess
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,6 +40,7 @@ class Task:
     named in ``needs``, which come earlier in the plan, have passed, and may run beside any other.
     When a task with a ``cell`` passes, the manifest credits that cell to the artifacts of all
     that it needed. A cell that cannot exist has no action, and ``impossible`` says why.
+    The tasks named in ``after`` only have to end first, in whatever way.
     """
 
     name: str
@@ -46,6 +48,7 @@ class Task:
     needs: tuple[str, ...] = ()
     cell: Cell | None = None
     impossible: str = ""
+    after: tuple[str, ...] = ()
 
 
 @dataclass
@@ -95,6 +98,7 @@ class Step:
             if name not in _DROPPED and not name.startswith(_DROPPED_PREFIXES)
         }
         self.write("$ " + shlex.join([*(f"{k}={v}" for k, v in added.items()), *words]))
+        started = time.monotonic()
         with self.log.open("ab") as log:
             start = log.tell()
             try:
@@ -110,9 +114,11 @@ class Step:
                 ).returncode
             except subprocess.TimeoutExpired:
                 raise Failure(f"{Path(words[0]).name} ran for over {timeout:g} s") from None
+        output = self.log.read_bytes()[start:].decode(errors="replace")
+        self.write(f"(status {status} after {time.monotonic() - started:.1f} s)\n")
         if check and status:
             raise Failure(f"{Path(words[0]).name} exited with status {status}")
-        return self.log.read_bytes()[start:].decode(errors="replace")
+        return output
 
 
 def require(condition: object, message: str) -> None:

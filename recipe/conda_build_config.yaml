@@ -1,0 +1,3 @@
+# conda-forge has no hip-python, so a feedstock there sets this to "optional".
+hip_python:
+  - required

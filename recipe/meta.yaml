@@ -1,0 +1,66 @@
+# For conda-build. recipe.yaml gives the same package with rattler-build, and has the reasons.
+# ci/ship writes a copy with the real version and hash to dist/source/recipe.
+{% set version = "0" %}
+
+package:
+  name: nccl4py-rocm
+  version: {{ version }}
+
+source:
+  # PLACEHOLDER: the project has no public address yet.
+  url: https://example.invalid/nccl4py-rocm/nccl4py-{{ version }}.tar.gz
+  sha256: "0000000000000000000000000000000000000000000000000000000000000000"
+
+build:
+  number: 0
+  skip: true  # [not linux or not (x86_64 or aarch64) or py<310]
+  entry_points:
+    - nccl4py = nccl._cli:main
+  script_env:
+    - HIP_PYTHON={{ hip_python }}
+  run_exports:
+    - {{ pin_subpackage("nccl4py-rocm", max_pin="x.x") }}
+
+requirements:
+  build:
+    - {{ compiler("c") }}
+    - {{ stdlib("c") }}
+    - python                              # [build_platform != target_platform]
+    - cross-python_{{ target_platform }}  # [build_platform != target_platform]
+    - cython >=3.1                        # [build_platform != target_platform]
+  host:
+    - python
+    - cython >=3.1
+    - pip
+    - setuptools >=77.0.3
+  run:
+    - python
+    - numpy
+    - packaging
+    - hip-python >=6.2  # [hip_python == "required" and x86_64 and not is_freethreading]
+  run_constrained:
+    - rocm-core >=6.2
+    - nccl4py <0a0
+
+test:
+  requires:
+    - pip
+  imports:
+    - nccl.bindings
+    - nccl.core
+  commands:
+    - pip check
+    - nccl4py selftest -n 2
+
+about:
+  home: https://example.invalid/nccl4py-rocm
+  summary: Python bindings for RCCL, the GPU collectives library of ROCm
+  description: |
+    The nccl4py API (import nccl) on AMD GPUs. RCCL is opened at run time and is not part of
+    this package. On a machine with no GPU, a shared-memory backend runs the same collectives.
+  license: Apache-2.0
+  license_file: LICENSE.txt
+
+extra:
+  recipe-maintainers:
+    - PLACEHOLDER-MAINTAINER

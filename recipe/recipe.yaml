@@ -1,0 +1,81 @@
+# For rattler-build. meta.yaml gives the same package with conda-build.
+schema_version: 1
+
+context:
+  # ci/ship writes a copy with the real version and hash to dist/source/recipe.
+  version: "0"
+
+package:
+  name: nccl4py-rocm
+  version: ${{ version }}
+
+source:
+  # PLACEHOLDER: the project has no public address yet.
+  url: https://example.invalid/nccl4py-rocm/nccl4py-${{ version }}.tar.gz
+  sha256: "0000000000000000000000000000000000000000000000000000000000000000"
+
+build:
+  number: 0
+  skip:
+    - not linux
+    - not (x86_64 or aarch64)
+    - match(python, "<3.10")
+  python:
+    entry_points:
+      - nccl4py = nccl._cli:main
+  script:
+    file: build.sh
+    env:
+      HIP_PYTHON: ${{ hip_python }}
+
+requirements:
+  build:
+    - ${{ compiler("c") }}
+    - ${{ stdlib("c") }}
+    - if: build_platform != target_platform
+      then:
+        - python
+        - cross-python_${{ target_platform }}
+        - cython >=3.1
+  host:
+    - python
+    - cython >=3.1
+    - pip
+    - setuptools >=77.0.3
+  run:
+    - ${{ pin_compatible("python", lower_bound="x.x", upper_bound="x.x") }}
+    - numpy
+    - packaging
+    # AMD builds hip-python for neither aarch64 nor free-threaded Pythons.
+    - if: hip_python == "required" and x86_64 and not is_freethreading
+      then: hip-python >=6.2
+  run_constraints:
+    # One build serves every release, since RCCL is opened at run time.
+    - rocm-core >=6.2
+    # NVIDIA's package installs the same files.
+    - nccl4py <0a0
+  run_exports:
+    # For those who cimport nccl.bindings.cynccl.
+    - ${{ pin_subpackage("nccl4py-rocm", upper_bound="x.x") }}
+
+tests:
+  - requirements:
+      run:
+        - pip
+    script:
+      - python -c "import nccl.bindings, nccl.core"
+      - pip check
+      - nccl4py selftest -n 2
+
+about:
+  homepage: https://example.invalid/nccl4py-rocm
+  summary: Python bindings for RCCL, the GPU collectives library of ROCm
+  description: |
+    The nccl4py API (import nccl) on AMD GPUs. RCCL is opened at run time and is not part of
+    this package. On a machine with no GPU, a shared-memory backend runs the same collectives.
+  license: Apache-2.0
+  license_file: LICENSE.txt
+
+extra:
+  recipe-maintainers:
+    - PLACEHOLDER-MAINTAINER
