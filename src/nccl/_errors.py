@@ -41,6 +41,19 @@ class NcclInvalid(Exception):
         return f"<NcclInvalid: {self.msg}>"
 
 
+# NVIDIA's nccl4py raises the built-in classes in these cases, and programs may catch them.
+class WrongType(NcclInvalid, TypeError):
+    """An argument of the wrong type."""
+
+
+class WrongValue(NcclInvalid, ValueError):
+    """An argument that is out of range."""
+
+
+class Closed(NcclInvalid, RuntimeError):
+    """A use of something that has been closed."""
+
+
 class NCCLError(Exception):
     """A failure that the library reported; `status` is its result code."""
 

@@ -9,7 +9,7 @@ import operator
 from typing import Any
 
 from nccl import _runtime
-from nccl._errors import NcclInvalid
+from nccl._errors import Closed, WrongType, WrongValue
 from nccl._hip_compat.cuda_core_shim import Device, Event, Stream
 from nccl._hip_compat.cuda_core_shim._stream import stream_handle
 
@@ -23,29 +23,16 @@ __all__ = [
 ]
 
 
-# NVIDIA's nccl4py raises the built-in classes here, and programs written for it may catch them.
-class _WrongType(NcclInvalid, TypeError):
-    pass
-
-
-class _WrongValue(NcclInvalid, ValueError):
-    pass
-
-
-class _Closed(NcclInvalid, RuntimeError):
-    pass
-
-
 def _integer(value: Any, name: str, bits: int) -> int | None:
     """``value`` as a non-negative integer, or None if it is some other kind of object."""
     if isinstance(value, bool):
-        raise _WrongType(f"{name} must not be a bool")
+        raise WrongType(f"{name} must not be a bool")
     try:
         number = operator.index(value) if hasattr(value, "__index__") else None
     except TypeError:  # an array
         return None
     if number is not None and not 0 <= number < 1 << bits:
-        raise _WrongValue(f"{name} must be from 0 to 2**{bits} - 1, not {number}")
+        raise WrongValue(f"{name} must be from 0 to 2**{bits} - 1, not {number}")
     return number
 
 
@@ -65,13 +52,13 @@ def get_device_id(device: Any = None) -> int:
         return device.id
     if _is_from(device, "torch", "device"):
         if device.type != "cuda":
-            raise _WrongValue(f"device must be a GPU, not {device}")
+            raise WrongValue(f"device must be a GPU, not {device}")
         device = device.index
     if device is None:
         return _runtime.get_device() if _runtime.available() else 0
     number = _integer(device, "device", 31)
     if number is None:
-        raise _WrongType(f"device must be a GPU's number or a Device, not {type(device).__name__}")
+        raise WrongType(f"device must be a GPU's number or a Device, not {type(device).__name__}")
     return number
 
 
@@ -96,11 +83,11 @@ def get_stream_ptr(stream: Any = None) -> int:
     try:
         return stream_handle(stream)
     except TypeError as error:
-        raise _WrongType(f"stream: {error}") from None
+        raise WrongType(f"stream: {error}") from None
     except ValueError as error:
-        raise _WrongValue(f"stream: {error}") from None
+        raise WrongValue(f"stream: {error}") from None
     except RuntimeError as error:
-        raise _Closed(f"stream: {error}") from None
+        raise Closed(f"stream: {error}") from None
 
 
 def get_cuda_stream(stream: Any = None, device: Any = None) -> Stream:
@@ -121,13 +108,13 @@ def get_event_ptr(event: Any = None) -> int:
         return 0
     if isinstance(event, Event) or _is_from(event, "cuda.core", "Event"):
         if not int(event.handle):
-            raise _Closed("event has been closed; create a new one")
+            raise Closed("event has been closed; create a new one")
         return int(event.handle)
     handle = _integer(event, "event", 64)
     if handle is None:
-        raise _WrongType(f"event must be an Event or its handle, not {type(event).__name__}")
+        raise WrongType(f"event must be an Event or its handle, not {type(event).__name__}")
     if handle == 0:
-        raise _WrongValue("event is a null handle: create the event first, or pass None")
+        raise WrongValue("event is a null handle: create the event first, or pass None")
     return handle
 
 

@@ -6,7 +6,7 @@ import threading
 from typing import Any
 
 from nccl import _library, _runtime, bindings
-from nccl._errors import NcclInvalid
+from nccl._errors import NcclInvalid, WrongType, WrongValue
 from nccl._hip_compat.cuda_core_shim import (
     Buffer,
     Device,
@@ -14,7 +14,7 @@ from nccl._hip_compat.cuda_core_shim import (
     MemoryResource,
     Stream,
 )
-from nccl.core.cuda import CudaDeviceContext, _integer, _WrongType, _WrongValue, get_device_id
+from nccl.core.cuda import CudaDeviceContext, _integer, get_device_id
 
 __all__ = ["NcclMemoryResource", "get_memory_resource", "mem_alloc", "mem_free"]
 
@@ -28,7 +28,7 @@ class NcclMemoryResource(MemoryResource):
         self._device_id = get_device_id(device_id)
         self._on_host = _library.load().backend == "host"
         if _runtime.available() and self._device_id >= (count := _runtime.device_count()):
-            raise _WrongValue(f"there is no GPU {self._device_id}: this process sees {count}")
+            raise WrongValue(f"there is no GPU {self._device_id}: this process sees {count}")
 
     @property
     def device(self) -> Device:
@@ -41,7 +41,7 @@ class NcclMemoryResource(MemoryResource):
         """Allocate ``size`` bytes. They are ready for any stream at once."""
         nbytes = _integer(size, "size", 63)
         if nbytes is None:
-            raise _WrongType(f"size must be a whole number of bytes, not {type(size).__name__}")
+            raise WrongType(f"size must be a whole number of bytes, not {type(size).__name__}")
         with CudaDeviceContext(self._device_id):
             ptr = bindings.mem_alloc(max(nbytes, 1))  # libraries disagree about 0 bytes
         return Buffer.from_handle(ptr, nbytes, self)
@@ -88,5 +88,5 @@ def mem_alloc(size: int, device: Any = None) -> Buffer:
 def mem_free(buf: Buffer) -> None:
     """Close a Buffer from `mem_alloc`. Doing so again does nothing."""
     if not isinstance(buf, Buffer):
-        raise _WrongType(f"buf must be a Buffer from mem_alloc, not {type(buf).__name__}")
+        raise WrongType(f"buf must be a Buffer from mem_alloc, not {type(buf).__name__}")
     buf.close()

@@ -22,12 +22,14 @@ def find(symbol: str) -> int:
     return library.address(symbol) or (library.address(older) if older else 0)
 
 
-def missing(symbol: str) -> FunctionNotFoundError:
-    """The error for a function that the loaded library lacks."""
+def need(symbol: str) -> int:
+    """The address of a function, or an error if the loaded library lacks it."""
+    if address := find(symbol):
+        return address
     library = _library.load()
     code = library.version_code
     remedy = "RCCL on a GPU" if library.backend == "host" else "a newer ROCm release"
-    return FunctionNotFoundError(
+    raise FunctionNotFoundError(
         f"{symbol} is not in the loaded library, version {dotted(code)} (code {code}) at "
         f"{library.path}. It may be in {remedy}; nccl.core.supports({symbol!r}) tells beforehand."
     )
@@ -41,9 +43,7 @@ def dotted(version_code: int) -> str:
 
 def require(symbol: str, wait_hook: int) -> int:
     """The address of a function that is about to be called, with the host backend's hook set."""
-    address = find(symbol)
-    if not address:
-        raise missing(symbol)
+    address = need(symbol)
     if set_hook := find("nccl4pyHostSetWaitHook"):
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(set_hook)(wait_hook)
     return address

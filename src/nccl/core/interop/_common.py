@@ -6,8 +6,8 @@ import importlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from nccl._errors import NcclInvalid
-from nccl.core.cuda import _integer, _WrongType
+from nccl._errors import NcclInvalid, WrongType
+from nccl.core.cuda import _integer
 
 if TYPE_CHECKING:
     from nccl.core.typing import NcclDataType
@@ -31,7 +31,7 @@ def check_layout(shape: Any, order: str) -> tuple[int, ...]:
     for given in shape if isinstance(shape, Iterable) else (shape,):
         length = _integer(given, "an axis's length", 63)
         if length is None:
-            raise _WrongType(f"a shape is made of integers, not {type(given).__name__}")
+            raise WrongType(f"a shape is made of integers, not {type(given).__name__}")
         lengths.append(length)
     return tuple(lengths)
 

@@ -1,0 +1,1 @@
+"""The hot path: describing buffers, checking calls and issuing them."""

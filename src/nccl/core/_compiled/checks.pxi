@@ -1,0 +1,108 @@
+# The rules that a call's arguments must keep between them.
+
+cdef object builtin_op_type = NcclRedOp
+
+cdef enum:
+    NOT_IN_PLACE = -1
+
+
+cdef inline int rank_argument(LinkBase link, value, str name) except -1:
+    if type(value) is int and 0 <= value < link.nranks:
+        return value
+    return refusals.rank_or_raise(name, value, link.nranks)
+
+
+cdef inline int same_element(View* send, View* recv, str name, bint moving) except -1:
+    if send.element == recv.element:
+        return 0
+    cdef Element sent = <Element>send.element, received = <Element>recv.element
+    if moving and sent.kind == BOOL and received.name == "uint8":
+        return 0
+    raise refusals.dtypes_differ(name, sent.name, received.name)
+
+
+cdef inline int same_layout(View* send, View* recv, str name) except -1:
+    if send.layout != recv.layout:
+        raise refusals.layouts_differ(name)
+    return 0
+
+
+cdef inline int holds_at_least(View* view, size_t count, str name) except -1:
+    if view.count < count:
+        raise refusals.too_small(name, view.count, count)
+    return 0
+
+
+cdef inline int holds_exactly(View* view, size_t count, str name) except -1:
+    if view.count != count:
+        raise refusals.wrong_size(name, view.count, count)
+    return 0
+
+
+cdef inline Py_ssize_t share(LinkBase link, View* send) except -1:
+    if send.count % link.nranks:
+        raise refusals.indivisible(send.count, link.nranks)
+    return send.count // link.nranks
+
+
+cdef inline int apart(
+    char* whole, size_t whole_bytes, char* part, size_t part_bytes, Py_ssize_t offset, str form
+) except -1:
+    """Refuse two ranges that overlap, unless `part` starts at the in-place `offset`."""
+    if part < whole + whole_bytes and whole < part + part_bytes:
+        if whole_bytes and part_bytes and (offset == NOT_IN_PLACE or part != whole + offset):
+            raise refusals.overlap(form)
+    return 0
+
+
+cdef inline void as_move(Call* call, View* view, size_t count) noexcept:
+    call.datatype = <c.ncclDataType_t>(<Element>view.element).moved_as
+    call.count = count * (<Element>view.element).parts
+
+
+cdef inline int as_reduction(LinkBase link, Call* call, View* view, size_t count, op) except -1:
+    cdef Element element = <Element>view.element
+    cdef int code
+    if type(op) is builtin_op_type:
+        code = op
+    else:
+        code = link.custom_op(op, element)
+    if element.kind != NUMBER:
+        code = special_op(link, element, code)
+    if (<size_t>call.send | <size_t>call.recv) & (element.part_size - 1):
+        raise refusals.misaligned(element.name)
+    call.op = <c.ncclRedOp_t>code
+    call.datatype = <c.ncclDataType_t>element.datatype
+    call.count = count * element.parts
+    return 0
+
+
+cdef int special_op(LinkBase link, Element element, int op) except -1:
+    """The library's op that gives `op` its meaning for a dtype which the library lacks."""
+    if element.kind == BOOL:
+        if op == c.ncclSum or op == c.ncclMax:
+            return c.ncclMax
+        if op == c.ncclProd or op == c.ncclMin:
+            return c.ncclMin
+    elif element.kind == COMPLEX:
+        if op == c.ncclSum or op == c.ncclAvg:
+            return op
+    elif element.kind == FP8_OCP or element.kind == FP8_FNUZ:
+        kind, where = link.fp8_kind()
+        if kind == element.kind:
+            return op
+        raise refusals.foreign_fp8(element.name, kind, where)
+    raise refusals.irreducible(element.name, element.kind)
+
+
+def check_pair(Described send not None, Described recv not None, bint moving):
+    """Refuse a send and a receive buffer whose dtypes do not go together."""
+    same_element(&send.view, &recv.view, "recvbuf", moving)
+
+
+def reduction_op(LinkBase link not None, Described send not None, Described recv not None, op):
+    """The library's op for reducing these buffers."""
+    cdef Call call
+    call.send, call.recv = send.view.ptr, recv.view.ptr
+    as_reduction(link, &call, &send.view, 0, op)
+    return <int>call.op

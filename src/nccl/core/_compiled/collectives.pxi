@@ -1,0 +1,233 @@
+# The methods. In each, `s` and `r` describe the send and the receive buffer.
+
+cdef enum:
+    EVERY_RANK = -1
+
+
+cdef inline void begin(Call* call, Kind kind, int peer, View* s, View* r) noexcept:
+    call.kind = kind
+    call.peer = peer
+    call.extra = NULL
+    s.ptr = r.ptr = NULL
+    s.framework = r.framework = OTHER
+
+
+cdef inline object receiver(LinkBase link, recvbuf, View* r, sendbuf, View* s, sent, stream):
+    """writable(), which in place is spared a second look at the same array."""
+    if recvbuf is not sendbuf:
+        return writable(link, recvbuf, r, "recvbuf", stream)
+    r[0] = s[0]
+    if r.readonly:
+        raise refusals.read_only("recvbuf")
+    return sent
+
+
+cdef inline int reduce_to(
+    LinkBase link, sendbuf, recvbuf, op, int root, stream, config
+) except -1:
+    cdef Call call
+    cdef View s, r
+    begin(&call, ALL_REDUCE if root == EVERY_RANK else REDUCE, root, &s, &r)
+    received = sent = readable(link, sendbuf, &s, "sendbuf", stream)
+    if root == EVERY_RANK or root == link.rank:
+        received = receiver(link, recvbuf, &r, sendbuf, &s, sent, stream)
+        elementwise(&s, &r, "recvbuf")
+    call.send, call.recv = s.ptr, r.ptr
+    as_reduction(link, &call, &s, s.count, op)
+    return submit(link, &call, &s, &r, sent, received, stream, config)
+
+
+cdef inline int elementwise(View* s, View* r, str name) except -1:
+    same_element(s, r, name, False)
+    holds_at_least(r, s.count, name)
+    same_layout(s, r, name)
+    return apart(s.ptr, s.nbytes, r.ptr, s.nbytes, 0, "same")
+
+
+cdef int gather_to(LinkBase link, sendbuf, recvbuf, int root, stream, config) except -1:
+    cdef Call call
+    cdef View s, r
+    begin(&call, ALL_GATHER if root == EVERY_RANK else GATHER, root, &s, &r)
+    received = sent = readable(link, sendbuf, &s, "sendbuf", stream)
+    if root == EVERY_RANK or root == link.rank:
+        received = receiver(link, recvbuf, &r, sendbuf, &s, sent, stream)
+        same_element(&s, &r, "recvbuf", True)
+        holds_at_least(&r, s.count * link.nranks, "recvbuf")
+        apart(r.ptr, s.nbytes * link.nranks, s.ptr, s.nbytes, s.nbytes * link.rank, "gather")
+    call.send, call.recv = s.ptr, r.ptr
+    as_move(&call, &s, s.count)
+    return submit(link, &call, &s, &r, sent, received, stream, config)
+
+
+cdef class Collectives:
+    """The compiled half of `Communicator`."""
+
+    cdef public LinkBase _link
+
+    @cython.final
+    cdef inline LinkBase usable(self):
+        cdef LinkBase link = self._link
+        if link is None:
+            raise refusals.NcclInvalid("this communicator is null: use Communicator.init().")
+        if not link.ready:
+            link.prepare()
+        return link
+
+    def allreduce(self, sendbuf, recvbuf, op, stream=None, *, config=None):
+        """Reduce `sendbuf` across all ranks into every rank's `recvbuf`.
+
+        `recvbuf` holds at least as many elements, in the same layout. Pass one array as both to
+        reduce in place.
+        """
+        reduce_to(self.usable(), sendbuf, recvbuf, op, EVERY_RANK, stream, config)
+
+    def reduce(self, sendbuf, recvbuf, op, root=None, *, stream=None, config=None):
+        """Reduce `sendbuf` across all ranks into the root's `recvbuf`.
+
+        The other ranks' `recvbuf` is ignored and may be None. With no root this is `allreduce`.
+        """
+        cdef LinkBase link = self.usable()
+        cdef int to = EVERY_RANK if root is None else rank_argument(link, root, "root")
+        reduce_to(link, sendbuf, recvbuf, op, to, stream, config)
+
+    def allreduce_with_bias(self, sendbuf, recvbuf, bias, op, *, stream=None):
+        """`allreduce`, with `bias` added to the result in the same pass.
+
+        Only RCCL has it, from ROCm 7.1 and on some GPUs: see `supports("allreduce_with_bias")`.
+        """
+        cdef LinkBase link = self.usable()
+        cdef Call call
+        cdef View s, r, b
+        begin(&call, WITH_BIAS, 0, &s, &r)
+        sent = readable(link, sendbuf, &s, "sendbuf", stream)
+        received = receiver(link, recvbuf, &r, sendbuf, &s, sent, stream)
+        added = readable(link, bias, &b, "bias", stream)
+        elementwise(&s, &r, "recvbuf")
+        same_element(&s, &b, "bias", False)
+        holds_exactly(&b, s.count, "bias")
+        same_layout(&s, &b, "bias")
+        apart(r.ptr, s.nbytes, b.ptr, b.nbytes, NOT_IN_PLACE, "bias")
+        cdef Element element = <Element>b.element
+        refusals.check_bias(element.kind, <size_t>b.ptr % element.part_size)
+        call.send, call.recv = s.ptr, r.ptr
+        # The library refuses a null bias even when there is nothing to add.
+        call.extra = b.ptr if b.count else <char*>link.comm
+        as_reduction(link, &call, &s, s.count, op)
+        submit(link, &call, &s, &r, (sent, added), received, stream, None)
+
+    def broadcast(self, sendbuf, recvbuf, root, *, stream=None, config=None):
+        """Copy the root's `sendbuf` into every rank's `recvbuf`, which is of the same size.
+
+        The other ranks' `sendbuf` is ignored and may be None.
+        """
+        cdef LinkBase link = self.usable()
+        cdef Call call
+        cdef View s, r
+        begin(&call, BROADCAST, rank_argument(link, root, "root"), &s, &r)
+        if call.peer == link.rank:
+            sent = readable(link, sendbuf, &s, "sendbuf", stream)
+            received = receiver(link, recvbuf, &r, sendbuf, &s, sent, stream)
+            same_element(&s, &r, "recvbuf", True)
+            holds_exactly(&r, s.count, "recvbuf")
+            same_layout(&s, &r, "recvbuf")
+            apart(s.ptr, s.nbytes, r.ptr, r.nbytes, 0, "same")
+        else:
+            sent = received = writable(link, recvbuf, &r, "recvbuf", stream)
+        call.send, call.recv = s.ptr, r.ptr
+        as_move(&call, &r, r.count)
+        submit(link, &call, &s, &r, sent, received, stream, config)
+
+    def allgather(self, sendbuf, recvbuf, stream=None, *, config=None):
+        """Put every rank's `sendbuf` into every rank's `recvbuf`, in rank order.
+
+        In place, `sendbuf` is this rank's block of `recvbuf`.
+        """
+        gather_to(self.usable(), sendbuf, recvbuf, EVERY_RANK, stream, config)
+
+    def gather(self, sendbuf, recvbuf, root=None, *, stream=None, config=None):
+        """Put every rank's `sendbuf` into the root's `recvbuf`, in rank order.
+
+        The other ranks' `recvbuf` is ignored and may be None. With no root this is `allgather`.
+        """
+        cdef LinkBase link = self.usable()
+        cdef int to = EVERY_RANK if root is None else rank_argument(link, root, "root")
+        gather_to(link, sendbuf, recvbuf, to, stream, config)
+
+    def reduce_scatter(self, sendbuf, recvbuf, op, *, stream=None, config=None):
+        """Reduce `sendbuf` across all ranks, and give rank i the i-th equal block of the result.
+
+        In place, `recvbuf` is this rank's block of `sendbuf`.
+        """
+        cdef LinkBase link = self.usable()
+        cdef Call call
+        cdef View s, r
+        begin(&call, REDUCE_SCATTER, 0, &s, &r)
+        sent = readable(link, sendbuf, &s, "sendbuf", stream)
+        received = receiver(link, recvbuf, &r, sendbuf, &s, sent, stream)
+        same_element(&s, &r, "recvbuf", False)
+        cdef size_t count = share(link, &s), block = s.nbytes // link.nranks
+        holds_at_least(&r, count, "recvbuf")
+        apart(s.ptr, s.nbytes, r.ptr, block, block * link.rank, "scatter")
+        call.send, call.recv = s.ptr, r.ptr
+        as_reduction(link, &call, &s, count, op)
+        submit(link, &call, &s, &r, sent, received, stream, config)
+
+    def scatter(self, sendbuf, recvbuf, root, *, stream=None, config=None):
+        """Give rank i the i-th equal block of the root's `sendbuf`.
+
+        The other ranks' `sendbuf` is ignored and may be None. In place, the root's `recvbuf` is
+        its own block of `sendbuf`.
+        """
+        cdef LinkBase link = self.usable()
+        cdef Call call
+        cdef View s, r
+        begin(&call, SCATTER, rank_argument(link, root, "root"), &s, &r)
+        sent = received = writable(link, recvbuf, &r, "recvbuf", stream)
+        if call.peer == link.rank:
+            sent = readable(link, sendbuf, &s, "sendbuf", stream)
+            same_element(&s, &r, "recvbuf", True)
+            holds_exactly(&r, share(link, &s), "recvbuf")
+            apart(s.ptr, s.nbytes, r.ptr, r.nbytes, r.nbytes * link.rank, "scatter")
+        call.send, call.recv = s.ptr, r.ptr
+        as_move(&call, &r, r.count)
+        submit(link, &call, &s, &r, sent, received, stream, config)
+
+    def alltoall(self, sendbuf, recvbuf, *, stream=None, config=None):
+        """Send the i-th equal block of `sendbuf` to rank i, and receive rank i's as block i.
+
+        It has no in-place form.
+        """
+        cdef LinkBase link = self.usable()
+        cdef Call call
+        cdef View s, r
+        begin(&call, BROADCAST if link.lone_alltoall_hangs else ALL_TO_ALL, 0, &s, &r)
+        sent = readable(link, sendbuf, &s, "sendbuf", stream)
+        received = receiver(link, recvbuf, &r, sendbuf, &s, sent, stream)
+        same_element(&s, &r, "recvbuf", True)
+        as_move(&call, &s, share(link, &s))
+        holds_at_least(&r, s.count, "recvbuf")
+        apart(s.ptr, s.nbytes, r.ptr, s.nbytes, NOT_IN_PLACE, "never")
+        call.send, call.recv = s.ptr, r.ptr
+        submit(link, &call, &s, &r, sent, received, stream, config)
+
+    def send(self, sendbuf, peer, *, stream=None):
+        """Send `sendbuf` to `peer`. Group sends and receives that depend on each other."""
+        cdef LinkBase link = self.usable()
+        cdef Call call
+        cdef View s
+        begin(&call, SEND, rank_argument(link, peer, "peer"), &s, &s)
+        sent = readable(link, sendbuf, &s, "sendbuf", stream)
+        call.send = s.ptr
+        as_move(&call, &s, s.count)
+        submit(link, &call, &s, &s, sent, sent, stream, None)
+
+    def recv(self, recvbuf, peer, *, stream=None):
+        """Fill `recvbuf` from `peer`, whose send has the same size and dtype."""
+        cdef LinkBase link = self.usable()
+        cdef Call call
+        cdef View r
+        begin(&call, RECV, rank_argument(link, peer, "peer"), &r, &r)
+        received = writable(link, recvbuf, &r, "recvbuf", stream)
+        call.recv = r.ptr
+        as_move(&call, &r, r.count)
+        submit(link, &call, &r, &r, received, received, stream, None)

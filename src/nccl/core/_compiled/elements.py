@@ -1,0 +1,89 @@
+"""What each dtype is to the library, whichever framework names it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nccl._errors import NcclInvalid
+from nccl.core.typing import _DATATYPES_BY_NAME, NcclDataType
+
+# What a reduction may do with an element. OPAQUE ones can only be moved.
+OPAQUE, NUMBER, BOOL, COMPLEX, FP8_OCP, FP8_FNUZ = range(6)
+
+# By name: the kind, and the library's type that holds the element or each half of it.
+_SPECIAL = {
+    "bool": (BOOL, NcclDataType.UINT8),
+    "complex32": (COMPLEX, NcclDataType.FLOAT16),
+    "complex64": (COMPLEX, NcclDataType.FLOAT32),
+    "complex128": (COMPLEX, NcclDataType.FLOAT64),
+    "float8_e4m3fn": (FP8_OCP, NcclDataType.FLOAT8E4M3),
+    "float8_e5m2": (FP8_OCP, NcclDataType.FLOAT8E5M2),
+    "float8_e4m3fnuz": (FP8_FNUZ, NcclDataType.FLOAT8E4M3),
+    "float8_e5m2fnuz": (FP8_FNUZ, NcclDataType.FLOAT8E5M2),
+}
+_DLPACK_FAMILIES = {0: "int", 1: "uint", 2: "float", 3: "opaque", 4: "bfloat", 5: "complex"}
+_DLPACK_BYTES = {
+    6: "bool",
+    7: "float8_e3m4",
+    8: "float8_e4m3",
+    9: "float8_e4m3b11fnuz",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
+
+
+class Facts(NamedTuple):
+    name: str
+    itemsize: int
+    parts: int
+    datatype: NcclDataType
+    kind: int
+
+
+def _named(name: str, itemsize: int) -> Facts:
+    if name in _SPECIAL:
+        kind, datatype = _SPECIAL[name]
+    elif name in _DATATYPES_BY_NAME:
+        kind, datatype = NUMBER, _DATATYPES_BY_NAME[name]
+    else:
+        kind, datatype = OPAQUE, NcclDataType.UINT8
+    return Facts(name, itemsize, itemsize // datatype.itemsize, datatype, kind)
+
+
+def of_dtype(dtype: Any, argument: str) -> Facts:
+    """The facts for a NumPy or torch dtype."""
+    if not isinstance(dtype, np.dtype):
+        name = str(dtype).removeprefix("torch.")
+        if name.startswith("q"):
+            raise NcclInvalid(f"{argument} is a quantized tensor: send its int_repr() and scales.")
+        return _named(name, dtype.itemsize)
+    if dtype.hasobject or not dtype.itemsize:
+        raise NcclInvalid(
+            f"{argument} has the dtype {dtype}, whose elements are Python objects or have no "
+            "fixed size: convert it with astype(), or serialise it to bytes."
+        )
+    if not dtype.isnative:
+        raise NcclInvalid(
+            f"{argument} has a foreign byte order ({dtype}): convert it with "
+            "astype(dtype.newbyteorder('='))."
+        )
+    return _named(str(dtype), dtype.itemsize)
+
+
+def of_dlpack(code: int, bits: int, lanes: int, argument: str) -> Facts:
+    """The facts for a DLPack dtype."""
+    if bits * lanes % 8 or not bits * lanes:
+        raise NcclInvalid(
+            f"{argument} has elements of {bits * lanes} bits, which are not whole bytes: "
+            "view it as uint8."
+        )
+    if code in _DLPACK_BYTES and bits == 8:
+        name = _DLPACK_BYTES[code]
+    else:
+        name = _DLPACK_FAMILIES.get(code, f"dlpack{code}_") + str(bits)
+    return _named(name if lanes == 1 else f"{name}x{lanes}", bits * lanes // 8)

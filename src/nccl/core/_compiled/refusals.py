@@ -1,0 +1,176 @@
+"""The words for a refused argument: which one, why, and what to do instead."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from nccl._errors import NcclInvalid as NcclInvalid
+from nccl.core._compiled import elements
+
+_COPY = "pass a dense copy, from .contiguous() or ascontiguousarray()"
+_IN_PLACE_FORMS = {
+    "same": "sendbuf and recvbuf partly overlap: pass the same array as both, or separate ones.",
+    "gather": "sendbuf and recvbuf overlap, but sendbuf is not this rank's block of recvbuf: "
+    "pass that block, or separate arrays.",
+    "scatter": "sendbuf and recvbuf overlap, but recvbuf is not this rank's block of sendbuf: "
+    "pass that block, or separate arrays.",
+    "never": "sendbuf and recvbuf overlap, and this call has no in-place form: "
+    "pass separate arrays.",
+    "bias": "bias and recvbuf overlap: pass separate arrays.",
+}
+_FP8_NAMES = {
+    elements.FP8_OCP: "OCP (float8_e4m3fn, float8_e5m2)",
+    elements.FP8_FNUZ: "FNUZ (float8_e4m3fnuz, float8_e5m2fnuz)",
+}
+
+
+def integer(name: str, value: Any, low: int = -(2**31), high: int = 2**31 - 1) -> int:
+    """`value` as an int from `low` to `high`, or NcclInvalid."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise NcclInvalid(f"{name} must be an integer, not {value!r}.") from None
+    if not low <= number <= high:
+        raise NcclInvalid(f"{name} is {number}, out of range: pass one from {low} to {high}.")
+    return number
+
+
+def rank_or_raise(name: str, value: Any, nranks: int) -> int:
+    return integer(name, value, 0, nranks - 1)
+
+
+def not_an_array(name: str, value: object, error: Exception) -> NcclInvalid:
+    what = "None" if value is None else f"a {type(value).__name__} ({error})"
+    return NcclInvalid(
+        f"{name} is {what}: pass a torch, CuPy or NumPy array, or an object with DLPack, an array "
+        "interface or the buffer protocol."
+    )
+
+
+def not_dense(name: str, shape: list[int], strides: list[int], unit: int) -> NcclInvalid:
+    axes = [(extent, stride) for extent, stride in zip(shape, strides, strict=True) if extent > 1]
+    count, span = 1, unit
+    for extent, stride in axes:
+        count *= extent
+        span += (extent - 1) * stride
+    if any(stride < 0 for _, stride in axes):
+        cause = "runs backwards"
+    elif span <= count * unit or any(stride == 0 for _, stride in axes):
+        cause = "has elements that overlap"
+    else:
+        cause = "has gaps between its elements"
+    return NcclInvalid(
+        f"{name} is not contiguous: it {cause} (shape {tuple(shape)}, strides {tuple(strides)}); "
+        f"{_COPY}."
+    )
+
+
+def unusable_tensor(name: str, tensor: Any, error: object) -> NcclInvalid:
+    if tensor.is_meta:
+        return NcclInvalid(f"{name} is a meta tensor, which has no data: pass a real one.")
+    if tensor.is_nested:
+        return NcclInvalid(f"{name} is a nested tensor: pass its values().")
+    if str(tensor.layout) != "torch.strided":
+        return NcclInvalid(f"{name} is sparse or opaque ({tensor.layout}): pass its to_dense().")
+    cause = str(error).partition("\n")[0]
+    return NcclInvalid(f"{name} is a tensor whose memory cannot be used ({cause}): {_COPY}.")
+
+
+def wrapper_tensor(name: str, kind: str) -> NcclInvalid:
+    return NcclInvalid(
+        f"{name} is a {kind}, a distributed, fake or other wrapper tensor with no memory of its "
+        "own: pass the plain tensor inside, such as a DTensor's to_local()."
+    )
+
+
+def lazy_view(name: str, tensor: Any) -> NcclInvalid:
+    kind, remedy = ("negative", "neg") if tensor.is_neg() else ("conjugate", "conj")
+    return NcclInvalid(
+        f"{name} is a {kind} view, whose memory holds other values than it shows: "
+        f"pass its resolve_{remedy}()."
+    )
+
+
+def no_memory(name: str) -> NcclInvalid:
+    return NcclInvalid(
+        f"{name} has elements but no memory, as when its storage has been freed: "
+        "pass an array that is allocated."
+    )
+
+
+def read_only(name: str) -> NcclInvalid:
+    return NcclInvalid(f"{name} is read-only: pass a writable array, such as a copy.")
+
+
+def dtypes_differ(name: str, sent: str, other: str) -> NcclInvalid:
+    return NcclInvalid(f"sendbuf has the dtype {sent} and {name} has {other}: use one for both.")
+
+
+def layouts_differ(name: str) -> NcclInvalid:
+    return NcclInvalid(
+        f"sendbuf and {name} have different memory layouts, so their elements would not line up: "
+        f"make {name} with empty_like(sendbuf), or make both C-contiguous."
+    )
+
+
+def too_small(name: str, count: int, needed: int) -> NcclInvalid:
+    return NcclInvalid(f"{name} holds {count} elements, too few: pass one of at least {needed}.")
+
+
+def wrong_size(name: str, count: int, needed: int) -> NcclInvalid:
+    return NcclInvalid(f"{name} holds {count} elements: pass one of exactly {needed}.")
+
+
+def indivisible(count: int, nranks: int) -> NcclInvalid:
+    return NcclInvalid(
+        f"sendbuf holds {count} elements, which do not divide among {nranks} ranks: pad it to a "
+        f"multiple of {nranks}, or use alltoallv or reduce_scatterv."
+    )
+
+
+def overlap(form: str) -> NcclInvalid:
+    return NcclInvalid(_IN_PLACE_FORMS[form])
+
+
+def misaligned(dtype: str) -> NcclInvalid:
+    return NcclInvalid(f"sendbuf or recvbuf is not aligned for {dtype}: pass an aligned copy.")
+
+
+def check_bias(kind: int, misalignment: int) -> None:
+    if kind == elements.BOOL:
+        raise NcclInvalid("bias cannot be added to the dtype bool: use an integer dtype.")
+    if misalignment:
+        raise NcclInvalid("bias is not aligned for its dtype: pass an aligned copy.")
+
+
+def irreducible(dtype: str, kind: int) -> NcclInvalid:
+    ops = {elements.BOOL: "SUM or MAX (or) and PROD or MIN (and)", elements.COMPLEX: "SUM and AVG"}
+    if kind in ops:
+        return NcclInvalid(f"op has no meaning for sendbuf's dtype {dtype}: use {ops[kind]}.")
+    return NcclInvalid(
+        f"sendbuf has the dtype {dtype}, which can be moved but not reduced: convert it to one "
+        "that can, such as int32 or float32."
+    )
+
+
+def foreign_fp8(dtype: str, kind: int | None, where: str) -> NcclInvalid:
+    own = "in an encoding that is not known" if kind is None else f"as {_FP8_NAMES[kind]}"
+    return NcclInvalid(
+        f"sendbuf has the dtype {dtype}, but {where} reduces fp8 {own}: "
+        f"convert it to {'' if kind is None else 'that, or to '}a wider dtype."
+    )
+
+
+def no_current_stream() -> NcclInvalid:
+    return NcclInvalid(
+        "stream is CURRENT_STREAM, but nothing shows whose, torch's or CuPy's: pass the stream "
+        "itself, or use that framework's arrays."
+    )
+
+
+def two_current_streams() -> NcclInvalid:
+    return NcclInvalid(
+        "stream is CURRENT_STREAM, but torch's and CuPy's differ and this call has an array of "
+        "each: pass the stream itself."
+    )

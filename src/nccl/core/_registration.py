@@ -1,0 +1,206 @@
+"""Registered memory, the signals that go with windows, and pre-multiplied sums."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nccl import bindings
+from nccl._errors import NcclInvalid, WrongType
+from nccl.bindings import ScalarResidence
+from nccl.bindings._internal import symbols
+from nccl.core._compiled import elements, refusals
+from nccl.core._compiled.base import Described, stream_handle, submit_function
+from nccl.core._compiled.refusals import integer, rank_or_raise
+from nccl.core._link import Link
+from nccl.core.config import WaitSignalDesc
+from nccl.core.constants import CURRENT_STREAM, WindowFlag
+from nccl.core.resources import (
+    CustomRedOp,
+    RegisteredBufferHandle,
+    RegisteredWindowHandle,
+    holding,
+)
+from nccl.core.typing import (
+    NcclBufferSpec,
+    NcclDataType,
+    NcclScalarSpec,
+    NcclStreamSpec,
+    _numpy_dtype,
+)
+
+_FP8 = (NcclDataType.FLOAT8E4M3, NcclDataType.FLOAT8E5M2)
+
+
+def _encode(link: Link, value: Any, datatype: NcclDataType) -> np.ndarray[Any, Any]:
+    """`value` as one element of `datatype`, refused if that would change more than its rounding."""
+    if datatype is NcclDataType.BFLOAT16:
+        # By hand, for torch programs that have no ml-dtypes: round to nearest, ties to even.
+        bits = int(_encode(link, value, NcclDataType.FLOAT32).view(np.uint32)[0])
+        return np.array([(bits + 0x7FFF + (bits >> 16 & 1)) >> 16], np.uint16)
+    dtype = datatype.numpy_dtype
+    if datatype in _FP8 and link.fp8_kind()[0] == elements.FP8_FNUZ:
+        dtype = _numpy_dtype(dtype.name.removesuffix("fn") + "fnuz")
+    if dtype.kind in "iu":
+        if np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value == int(value):
+            return np.array([int(value)], dtype)
+    else:
+        with np.errstate(over="ignore"):
+            encoded = np.array([float(value)]).astype(dtype)
+        if np.isfinite(float(encoded[0])) or not np.isfinite(float(value)):
+            return encoded
+    raise NcclInvalid(f"scalar is {value}, which {dtype} cannot hold: choose another datatype.")
+
+
+def _signal_fields(signal_index: int, context: int, flags: int) -> tuple[int, int, int]:
+    return (
+        integer("signal_index", signal_index, 0),
+        integer("context", context, 0),
+        integer("flags", flags, 0, 2**32 - 1),
+    )
+
+
+class Registration:
+    """The methods of `Communicator` that make and use resources."""
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+        _link: Any
+
+    def register_buffer(self, buffer: NcclBufferSpec) -> RegisteredBufferHandle:
+        """Register memory for zero-copy transfers. The handle keeps it alive until closed."""
+        link = self._link.prepare()
+        view = Described(link, buffer, "buffer", CURRENT_STREAM)
+        return holding(RegisteredBufferHandle(link, view.ptr, view.nbytes), view)
+
+    def register_window(
+        self, buffer: NcclBufferSpec, flags: WindowFlag | None = None
+    ) -> RegisteredWindowHandle:
+        """Register memory from `mem_alloc` as a window. Every rank must call it."""
+        link = self._link.prepare()
+        view = Described(link, buffer, "buffer", CURRENT_STREAM, written=True)
+        return holding(RegisteredWindowHandle(link, view.ptr, view.nbytes, flags), view)
+
+    def create_pre_mul_sum(
+        self, scalar: NcclScalarSpec, datatype: NcclDataType | None = None
+    ) -> CustomRedOp:
+        """A sum in which this rank's input is first multiplied by `scalar`.
+
+        A number or NumPy value is read now. A one-element array on the communicator's device is
+        read whenever a reduction runs. `datatype` must be the buffers', and defaults to the
+        scalar's own: float64 or int64 for a Python number.
+        """
+        link: Link = self._link.prepare()
+        wanted = None if datatype is None else NcclDataType(datatype)
+        immediate = isinstance(scalar, (int, float, np.generic, np.ndarray))
+        if immediate:
+            given = np.asarray(scalar)
+            if given.size != 1 or not isinstance(given.item(), (int, float)):
+                raise NcclInvalid(f"scalar must be one real number, not {scalar!r}.")
+            if wanted is None:
+                wanted = NcclDataType(elements.of_dtype(given.dtype, "scalar").datatype)
+                if given.dtype.itemsize != wanted.itemsize:
+                    raise NcclInvalid(f"scalar has the dtype {given.dtype}: pass a datatype.")
+            view = Described(None, _encode(link, given.item(), wanted), "scalar")
+        else:
+            view = Described(link, scalar, "scalar", CURRENT_STREAM)
+            element, own = view.element, NcclDataType(view.element.datatype)
+            if view.count != 1:
+                raise refusals.wrong_size("scalar", view.count, 1)
+            wanted = own if wanted is None else wanted
+            kind = link.fp8_kind()[0] if own in _FP8 else elements.NUMBER
+            if own != wanted or element.kind != kind:
+                raise NcclInvalid(
+                    f"scalar has the dtype {element.name}, which is not {wanted.name} as this "
+                    "library reads it: convert it."
+                )
+        residence = ScalarResidence.HostImmediate if immediate else ScalarResidence.Device
+        return holding(CustomRedOp(link, view.ptr, wanted, residence), view)
+
+    def close_all_resources(self) -> None:
+        """Close every registration and reduction made from this communicator."""
+        for resource in list(self._link.resources):
+            resource.close()
+
+    def signal(
+        self,
+        peer: int,
+        signal_index: int = 0,
+        context: int = 0,
+        flags: int = 0,
+        *,
+        stream: NcclStreamSpec | None = None,
+    ) -> None:
+        """Signal `peer`, with no data. See `supports("signals")`."""
+        link = self._link.prepare()
+        symbols.need("ncclSignal")
+        fields = (
+            rank_or_raise("peer", peer, link.nranks),
+            *_signal_fields(signal_index, context, flags),
+        )
+        on = stream_handle(link, stream)
+        submit_function(link, lambda comm: bindings.signal(*fields, comm, on), stream)
+
+    def wait_signal(
+        self,
+        descs: WaitSignalDesc | Sequence[WaitSignalDesc],
+        *,
+        stream: NcclStreamSpec | None = None,
+    ) -> None:
+        """Make `stream` wait for the signals that `descs` name."""
+        link = self._link.prepare()
+        symbols.need("ncclWaitSignal")
+        listed = list(descs) if isinstance(descs, Sequence) else [descs]
+        for desc in listed:
+            if not isinstance(desc, WaitSignalDesc):
+                raise WrongType(f"descs must hold WaitSignalDesc, not {type(desc).__name__}.")
+            rank_or_raise("peer", desc.peer, link.nranks)
+        packed = bytearray(b"".join(bytes(desc._to_struct()) for desc in listed))
+        on = stream_handle(link, stream)
+        submit_function(
+            link, lambda comm: bindings.wait_signal(len(listed), packed, comm, on), (packed, stream)
+        )
+
+    def put_signal(
+        self,
+        local_buffer: NcclBufferSpec,
+        peer: int,
+        peer_window: RegisteredWindowHandle,
+        peer_window_offset: int = 0,
+        signal_index: int = 0,
+        context: int = 0,
+        flags: int = 0,
+        *,
+        stream: NcclStreamSpec | None = None,
+    ) -> None:
+        """Write `local_buffer` into `peer`'s window, at an offset in elements, and signal it."""
+        link = self._link.prepare()
+        symbols.need("ncclPutSignal")
+        view = Described(link, local_buffer, "local_buffer", stream)
+        if not isinstance(peer_window, RegisteredWindowHandle) or not peer_window.is_valid:
+            raise NcclInvalid("peer_window must be an open window, from register_window().")
+        if peer_window._link is not link:
+            raise NcclInvalid("peer_window belongs to another communicator: register it here.")
+        element = view.element
+        offset = integer("peer_window_offset", peer_window_offset, 0, 2**62) * element.itemsize
+        if offset + view.nbytes > peer_window.size:
+            raise NcclInvalid(
+                f"local_buffer would end at byte {offset + view.nbytes} of a window of "
+                f"{peer_window.size}: lower peer_window_offset, or send less."
+            )
+        arguments = (
+            view.ptr,
+            view.count * element.parts,
+            element.moved_as,
+            rank_or_raise("peer", peer, link.nranks),
+            peer_window.handle,
+            offset,
+            *_signal_fields(signal_index, context, flags),
+        )
+        on = stream_handle(link, stream, view)
+        submit_function(
+            link, lambda comm: bindings.put_signal(*arguments, comm, on), (view, stream)
+        )

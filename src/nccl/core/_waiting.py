@@ -1,0 +1,102 @@
+"""Waits that have a deadline, let go of the GIL, and end at Ctrl-C."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from numbers import Real
+
+from nccl._errors import WrongValue
+from nccl._settings import default_timeout
+
+_SPIN_SECONDS = 0.001
+_LONGEST_PAUSE = 0.02
+
+_this_thread = threading.local()
+
+
+def resolve_timeout(timeout: float | None) -> float | None:
+    """The seconds to wait, or None for no limit. None takes NCCL4PY_TIMEOUT, and inf ignores it."""
+    if timeout is None:
+        return default_timeout()
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout >= 0:
+        raise WrongValue(f"timeout must be a number of seconds, 0 or more, not {timeout!r}.")
+    return None if timeout == math.inf else float(timeout)
+
+
+@contextmanager
+def watching(check: Callable[[], None]) -> Iterator[None]:
+    """Have this thread's waits call `check`, and give up as at Ctrl-C if it raises."""
+    previous = getattr(_this_thread, "check", None)
+    _this_thread.check = check
+    try:
+        yield
+    finally:
+        _this_thread.check = previous
+
+
+def wait_until(
+    finished: Callable[[], bool],
+    seconds: float | None,
+    pause: Callable[[float], object] = time.sleep,
+) -> bool:
+    """Poll until `finished` is true. False if `seconds` pass first."""
+    start = time.monotonic()
+    check = getattr(_this_thread, "check", None)
+    while not finished():
+        waited = time.monotonic() - start
+        if seconds is not None and waited >= seconds:
+            return False
+        if check:
+            check()
+        # Pauses grow with the wait, so that they add only a few per cent to it.
+        pause(0 if waited < _SPIN_SECONDS else min(waited / 32, _LONGEST_PAUSE))
+    return True
+
+
+class Background:
+    """A function running on a thread that never delays the interpreter's exit."""
+
+    def __init__(self, function: Callable[[], object]) -> None:
+        self.error: BaseException | None = None
+        self._function = function
+        self._done = threading.Event()
+
+    def start(self) -> None:
+        try:
+            threading.Thread(target=self._run, name="nccl4py", daemon=True).start()
+        except RuntimeError:  # no thread can start while the interpreter shuts down
+            self._run()
+
+    def _run(self) -> None:
+        try:
+            self._function()
+        except BaseException as error:
+            self.error = error
+        finally:
+            self._done.set()
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether the function ended within `seconds`."""
+        return wait_until(self._done.is_set, seconds, lambda _: self._done.wait(_LONGEST_PAUSE))
+
+
+def expiry(seconds: float | None, awaited: str) -> TimeoutError:
+    return TimeoutError(
+        f"timed out after {seconds:g} s waiting for {awaited}; the communicator has been aborted. "
+        "Check that every rank is running and makes this call, or raise timeout= or "
+        "NCCL4PY_TIMEOUT."
+    )
+
+
+def warn(message: str) -> None:
+    """A RuntimeWarning that points at the program's own line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("nccl."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

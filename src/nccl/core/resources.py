@@ -1,0 +1,218 @@
+"""What a communicator hands out: registrations and reductions. Closing it closes them."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+from nccl import bindings
+from nccl._errors import Closed, NcclInvalid
+from nccl.bindings._internal import calls, symbols
+from nccl.core import _steps
+from nccl.core._compiled.base import Element
+from nccl.core._compiled.refusals import integer
+from nccl.core._device_api import unsupported_method
+from nccl.core._link import Link
+from nccl.core.constants import WindowFlag
+from nccl.core.typing import NcclDataType
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+__all__ = ["CustomRedOp", "RegisteredBufferHandle", "RegisteredWindowHandle"]
+
+
+class CommResource:
+    """Something that lives in a communicator until either is closed. It is a context manager."""
+
+    def __init__(self, comm: Link | SupportsIndex) -> None:
+        self._link = Link.of(comm).prepare()
+        self._open = [True]  # popping is atomic, so one closer wins
+        self._memory: object = None
+
+    def _release(self, comm: int) -> None:
+        raise NotImplementedError
+
+    def _require_open(self) -> None:
+        if not self._open or self._link.closed:
+            raise Closed(
+                f"this {type(self).__name__} or its communicator has been closed: make a new one."
+            )
+
+    def _drop(self) -> bool:
+        """Mark it closed. True for the one caller that was first."""
+        try:
+            self._open.pop()
+        except IndexError:
+            return False
+        with suppress(ValueError):
+            self._link.resources.remove(self)
+        return True
+
+    @property
+    def is_valid(self) -> bool:
+        """False once this, or its communicator, has been closed."""
+        return bool(self._open) and not self._link.closed
+
+    def close(self) -> None:
+        """Release it. A second call does nothing."""
+        with suppress(Closed):
+            if not self._link.blocking and self._open:
+                self._link.settle()
+            with self._link as comm:
+                if self._drop():
+                    self._release(comm)
+        self._memory = None
+
+    def __enter__(self) -> Self:
+        self._require_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _summary(self) -> str:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        is_open = self._open and not self._link.closed
+        return f"<{type(self).__name__}: {self._summary() if is_open else 'closed'}>"
+
+
+class RegisteredBufferHandle(CommResource):
+    """Memory registered for zero-copy transfers, from `Communicator.register_buffer`."""
+
+    def __init__(self, comm: Link | SupportsIndex, buffer_ptr: int, size: int) -> None:
+        super().__init__(comm)
+        self._size = size
+        with self._link as handle:
+            self._handle = bindings.comm_register(handle, buffer_ptr, size)
+            self._link.resources.append(self)
+
+    def _release(self, comm: int) -> None:
+        bindings.comm_deregister(comm, self._handle)
+
+    @property
+    def handle(self) -> int:
+        """The library's handle."""
+        self._require_open()
+        return self._handle
+
+    @property
+    def size(self) -> int:
+        """The size in bytes."""
+        return self._size
+
+    def _summary(self) -> str:
+        return f"size={self._size}, handle={self._handle:#x}"
+
+
+class RegisteredWindowHandle(CommResource):
+    """Memory that all ranks have registered together, from `Communicator.register_window`.
+
+    It is not valid before its group has ended, nor if the library declined to make a window.
+    """
+
+    def __init__(
+        self,
+        comm: Link | SupportsIndex,
+        buffer_ptr: int,
+        size: int,
+        flags: WindowFlag | None = None,
+    ) -> None:
+        super().__init__(comm)
+        symbols.need("ncclCommWindowRegister")
+        self._ptr, self._size = buffer_ptr, size
+        self._flags = WindowFlag(integer("flags", flags or 0, 0))
+        self._window = bindings.Window()
+        link, slot = self._link, self._window.handle_ptr
+
+        def register() -> None:
+            link.unissued.append(self)  # the library may fill the slot in later
+            calls.comm_window_register(link.handle, buffer_ptr, size, slot, self._flags)
+
+        link.resources.append(self)
+        _steps.submit(link, "all ranks to call register_window", register, self._drop)
+
+    def _release(self, comm: int) -> None:
+        if self._window:
+            bindings.comm_window_deregister(comm, self._window)
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether the window exists now."""
+        return super().is_valid and bool(self._window)
+
+    @property
+    def handle(self) -> int:
+        """The library's handle; 0 while there is no window."""
+        self._require_open()
+        return self._window.handle
+
+    @property
+    def size(self) -> int:
+        """The size in bytes."""
+        return self._size
+
+    @property
+    def user_ptr(self) -> int:
+        """The address of the registered memory."""
+        self._require_open()
+        return self._ptr
+
+    get_lsa_device_pointer = unsupported_method("get_lsa_device_pointer")
+    get_lsa_multimem_device_pointer = unsupported_method("get_lsa_multimem_device_pointer")
+    get_peer_device_pointer = unsupported_method("get_peer_device_pointer")
+
+    def _summary(self) -> str:
+        return f"size={self._size}, handle={self._window:#x}, flags={self._flags!r}"
+
+
+class CustomRedOp(CommResource):
+    """A pre-multiplied sum, from `Communicator.create_pre_mul_sum`. Pass it as `op`."""
+
+    def __init__(
+        self,
+        comm: Link | SupportsIndex,
+        scalar_ptr: int,
+        datatype: NcclDataType,
+        residence: bindings.ScalarResidence,
+    ) -> None:
+        super().__init__(comm)
+        self._datatype = NcclDataType(datatype)
+        with self._link as handle:
+            self._code = bindings.red_op_create_pre_mul_sum(scalar_ptr, datatype, residence, handle)
+            self._link.resources.append(self)
+
+    def _release(self, comm: int) -> None:
+        bindings.red_op_destroy(self._code, comm)
+
+    def _code_for(self, link: Link, element: Element) -> int:
+        if not self.is_valid:
+            raise Closed("op has been closed: make a new one with create_pre_mul_sum().")
+        if link is not self._link:
+            raise NcclInvalid("op belongs to another communicator: create one on this one.")
+        if element.datatype != self._datatype:
+            raise NcclInvalid(
+                f"op was made for {self._datatype.name}, but sendbuf has the dtype {element.name}: "
+                "give create_pre_mul_sum() that datatype."
+            )
+        return self._code
+
+    @property
+    def op(self) -> int:
+        """The library's code for it."""
+        self._require_open()
+        return self._code
+
+    def __int__(self) -> int:
+        return self.op
+
+    def _summary(self) -> str:
+        return f"PreMulSum, dtype={self._datatype.name}, op={self._code}"
+
+
+def holding(resource: Any, memory: object) -> Any:
+    """`resource`, which now keeps `memory` alive for as long as it is open."""
+    resource._memory = memory
+    return resource

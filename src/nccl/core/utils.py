@@ -1,0 +1,70 @@
+"""Unique ids, versions and error strings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nccl import bindings
+from nccl._versions import LibraryInfo, Version, VersionInfo, get_version, show_versions
+
+__all__ = [
+    "LibraryInfo",
+    "UniqueId",
+    "Version",
+    "VersionInfo",
+    "get_error_string",
+    "get_unique_id",
+    "get_version",
+    "show_versions",
+]
+
+
+class UniqueId:
+    """The 128 bytes by which ranks find each other. It pickles, and converts to `bytes`."""
+
+    def __init__(self, _internal: bindings.UniqueId | None = None) -> None:
+        self._struct = bindings.UniqueId() if _internal is None else _internal
+
+    @staticmethod
+    def from_bytes(b: bytes | bytearray | memoryview) -> UniqueId:
+        """The id with these bytes."""
+        return UniqueId(bindings.UniqueId.from_buffer(b))
+
+    @property
+    def ptr(self) -> int:
+        """The address of the `ncclUniqueId`."""
+        return self._struct.ptr
+
+    @property
+    def as_bytes(self) -> bytes:
+        """A copy of the bytes."""
+        return bytes(self._struct)
+
+    @property
+    def as_ndarray(self) -> np.ndarray[Any, Any]:
+        """A writable view, into which an id can be received."""
+        return self._struct._record().view(np.recarray)
+
+    def __bytes__(self) -> bytes:
+        return self.as_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UniqueId.from_bytes, (self.as_bytes,)
+
+    def __repr__(self) -> str:
+        return f"<UniqueId: {self.as_bytes[:8].hex()}...{self.as_bytes[-8:].hex()}>"
+
+
+def get_unique_id(empty: bool = False) -> UniqueId:
+    """A new id, for one rank to pass to the others; with `empty`, a blank one to receive into.
+
+    This process must live until the ranks have joined.
+    """
+    return UniqueId(None if empty else bindings.get_unique_id())
+
+
+def get_error_string(nccl_result: bindings.Result | int) -> str:
+    """The library's words for a result code."""
+    return bindings.get_error_string(nccl_result)
