@@ -13,16 +13,12 @@ from nccl.core.interop import _common
 from nccl.core.memory import mem_alloc
 
 if TYPE_CHECKING:
-    import cupy  # pyright: ignore[reportMissingImports]
-
     from nccl.core.typing import NcclDataType
 
 __all__ = ["empty", "resolve_array"]
 
 
-def empty(
-    shape: int | tuple[int, ...], dtype: Any = float, order: Literal["C", "F"] = "C"
-) -> cupy.ndarray:
+def empty(shape: int | tuple[int, ...], dtype: Any = float, order: Literal["C", "F"] = "C") -> Any:
     """An uninitialised array on the current GPU, in memory from `mem_alloc`.
 
     The memory is released with the array. ``order`` is "C" for row-major or "F" for column-major.
@@ -37,7 +33,7 @@ def empty(
     return framework.ndarray(shape, dtype, framework.cuda.MemoryPointer(borrowed, 0), order=order)
 
 
-def resolve_array(array: cupy.ndarray) -> tuple[int, int, NcclDataType, int]:
+def resolve_array(array: Any) -> tuple[int, int, NcclDataType, int]:
     """An array's ``(ptr, count, dtype, device_id)``, if the collectives would accept it."""
     if not isinstance(array, _common.require("cupy", "CuPy").ndarray):
         raise NcclInvalid(f"array must be a cupy.ndarray, not {type(array).__name__}")
