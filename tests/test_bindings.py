@@ -244,7 +244,9 @@ def test_struct_copies_and_views(name):
     data = np.frombuffer(bytearray(raw), dtype)
     assert bytes(cls.from_buffer(raw)) == bytes(cls.from_data(data)) == raw
     assert cls.from_buffer(raw) == original
-    assert cls.from_data(data).ptr == cls.from_ptr(data.ctypes.data).ptr == data.ctypes.data
+    address = data.ctypes.data
+    assert cls.from_data(data).ptr == cls.from_ptr(address, owner=data).ptr == address
+    assert cls.from_ptr(address).ptr != address and cls.from_ptr(address) == original
     with pytest.raises(ValueError, match=r"^buffer length must be"):
         cls.from_buffer(raw[:-1])
     with pytest.raises(ValueError):

@@ -18,6 +18,20 @@ from support.scripts import environment
 RECORDS = Path(__file__).with_name("surface")
 RELEASES = ("0.2.0", "0.7.0")
 
+# pyright checks the source, and mypy is here only to compare the stubs with the runtime.
+MYPY_SETTINGS = """
+[mypy]
+ignore_errors = True
+ignore_missing_imports = True
+[mypy-torch.*,cupy.*,mpi4py.*,matplotlib.*,hip.*]
+follow_imports = skip
+follow_imports_for_stubs = True
+"""
+NOT_IN_BOTH = r"""
+.*\.__(pyx_\w+|test)__  # Cython adds these.
+.*\.__buffer__  # The buffer protocol has had a method only since Python 3.12.
+"""
+
 
 def recorded(release):
     lines = (RECORDS / f"nccl4py-{release}.txt").read_text().splitlines()
@@ -172,11 +186,10 @@ def test_stubs_match_the_compiled_modules(tmp_path):
     compiled.remove(package / "bindings" / "cynccl")  # It has only C names.
     assert [path for path in compiled if not path.with_suffix(".pyi").exists()] == []
 
-    # pyright checks the Python source; mypy is here only for the comparison.
-    (tmp_path / "mypy.ini").write_text(
-        "[mypy]\nignore_errors = True\nignore_missing_imports = True"
-    )
-    modules = [".".join(path.relative_to(package.parent).parts) for path in compiled]
-    command = [sys.executable, "-m", "mypy.stubtest", "--mypy-config-file", "mypy.ini", *modules]
+    (tmp_path / "mypy.ini").write_text(MYPY_SETTINGS)
+    (tmp_path / "allowed").write_text(NOT_IN_BOTH)
+    command = [sys.executable, "-m", "mypy.stubtest", "--mypy-config-file", "mypy.ini"]
+    command += ["--allowlist", "allowed", "--ignore-unused-allowlist"]
+    command += [".".join(path.relative_to(package.parent).parts) for path in compiled]
     done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -115,6 +115,7 @@ def c_facts() -> Facts:
     text = re.sub(r"\([^()]*\)", lambda match: " ".join(match[0].split()), text)
     kind = block = ""
     block_indent = 0
+    fields: dict[str, list[str]] = {}
     for line in filter(str.strip, text.splitlines()):
         indent, line = len(line) - len(line.lstrip()), line.strip()
         if indent <= block_indent:
@@ -126,7 +127,8 @@ def c_facts() -> Facts:
             name, _, value = line.partition(" = ")
             yield f"cynccl.{name}", f"= {value}" if re.fullmatch(r"-?\d+", value) else ""
         elif kind and line != "pass":
-            yield f"cynccl.{block}.{c_type(line)[0]}", ""
+            fields.setdefault(block, []).append(field := c_type(line)[0])
+            yield f"cynccl.{block}.{field}", ""
         elif match := re.fullmatch(r"cdef ([^(]+)\((.*)\) (.*)", line):
             name, result = c_type(match[1])
             arguments = [c_type(part)[1] for part in match[2].split(",") if part.strip()]
@@ -137,6 +139,7 @@ def c_facts() -> Facts:
         elif line.startswith("ctypedef "):
             name, target = c_type(line.removeprefix("ctypedef "))
             yield f"cynccl.{name}", target if target == "void*" else ""
+            yield from ((f"cynccl.{name}.{field}", "") for field in fields.get(target, ()))
 
 
 if __name__ == "__main__":
