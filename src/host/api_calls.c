@@ -88,7 +88,8 @@ static ncclResult_t prepare(struct op *op, const struct arguments *given) {
         return set_error(ncclInvalidArgument, "%d is not a data type. Pass one from 0 to %d.",
                          (int)given->type, ncclNumTypes - 1);
     if (given->peer < 0 || given->peer >= comm->nranks)
-        return set_error(ncclInvalidArgument, "%s: %s %d is out of range. Pass a rank from 0 to %d.",
+        return set_error(ncclInvalidArgument,
+                         "%s: %s %d is out of range. Pass a rank from 0 to %d.",
                          name_kind(given->kind), kind_has_root(given->kind) ? "root" : "peer",
                          given->peer, comm->nranks - 1);
     if ((result = check_count(given->count, given->type))) return result;

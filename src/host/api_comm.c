@@ -11,7 +11,8 @@
 static ncclResult_t read_config(const ncclConfig_t *given, bool *blocking) {
     ncclConfig_t config = {.blocking = INT_MIN};
     if (given) {
-        memcpy(&config, given, smaller(given->size, offsetof(ncclConfig_t, blocking) + sizeof(int)));
+        memcpy(&config, given,
+               smaller(given->size, offsetof(ncclConfig_t, blocking) + sizeof(int)));
         if (config.magic != NCCL_CONFIG_MAGIC)
             return set_error(ncclInvalidArgument, "The config is not initialised: its size or its "
                                                   "magic is wrong. Start from the initialiser.");
@@ -127,7 +128,8 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comms, int nranks, const int *devices U
     return end_creation(result, comms, nranks);
 }
 
-static ncclResult_t acquire_parent(ncclComm_t handle, const ncclComm_t *slot, struct comm **parent) {
+static ncclResult_t acquire_parent(ncclComm_t handle, const ncclComm_t *slot,
+                                   struct comm **parent) {
     if (!slot) return null_argument("The new communicator's address");
     ncclResult_t result = comm_acquire_formed(handle, parent);
     if (result || !(*parent)->finalized) return result;
@@ -220,7 +222,8 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle) {
     ncclResult_t result = comm_acquire_formed(handle, &comm);
     if (result) return result;
     if (atomic_exchange(&comm->finalized, true))
-        result = set_error(ncclInvalidArgument, "The communicator is finalized already. Destroy it.");
+        result =
+            set_error(ncclInvalidArgument, "The communicator is finalized already. Destroy it.");
     else if (!group_is_open()) /* the group may hold calls that peers are waiting for */
         comm_depart(comm, DESTROYED);
     comm_release(comm);

@@ -38,7 +38,8 @@ static ncclResult_t add(ncclComm_t handle, struct resource fields, uint64_t *key
 }
 
 /* Gives the resource's address, or with no place for that, removes the resource. */
-static ncclResult_t look_up_or_remove(ncclComm_t handle, unsigned kind, uint64_t key, void **address) {
+static ncclResult_t look_up_or_remove(ncclComm_t handle, unsigned kind, uint64_t key,
+                                      void **address) {
     struct comm *comm;
     ncclResult_t result = comm_acquire(handle, &comm);
     if (result) return result;
@@ -144,7 +145,8 @@ ncclResult_t ncclMemFree(void *buffer) {
     process_unlock();
     if (!known)
         return set_error(ncclInvalidArgument,
-                         "%p is not a live allocation of this library. Free each one once.", buffer);
+                         "%p is not a live allocation of this library. Free each one once.",
+                         buffer);
     free(buffer);
     return ncclSuccess;
 }

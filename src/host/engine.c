@@ -153,7 +153,8 @@ static struct track *find_track(const struct batch *batch, const struct comm *co
     return NULL;
 }
 
-/* Gives each communicator a track, moving them from `batch->tracks` to the heap if one is too few. */
+/* Gives each communicator a track, moving them from `batch->tracks` to the heap if one is too few.
+ */
 static bool lay_tracks(struct batch *batch, const struct op *ops, size_t count) {
     for (size_t i = 0, capacity = 1; i < count; i++) {
         if (find_track(batch, ops[i].comm)) continue;
@@ -179,7 +180,8 @@ ncclResult_t engine_run(struct op *ops, size_t count, bool interruptible) {
         result = run(&batch);
     } else {
         for (size_t i = 0; i < count; i++)
-            comm_fail(ops[i].comm, ncclSystemError, "Memory ran out on rank %d.", ops[i].comm->rank);
+            comm_fail(ops[i].comm, ncclSystemError, "Memory ran out on rank %d.",
+                      ops[i].comm->rank);
         result = out_of_memory();
     }
     if (batch.tracks != &only_track) free(batch.tracks);

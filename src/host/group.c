@@ -42,7 +42,9 @@ static void discard(void *argument) {
     free_group(group);
 }
 
-__attribute__((constructor)) static void create_key(void) { pthread_key_create(&group_key, discard); }
+__attribute__((constructor)) static void create_key(void) {
+    pthread_key_create(&group_key, discard);
+}
 
 static struct group *open_group(void) {
     struct group *group = pthread_getspecific(group_key);
@@ -155,9 +157,10 @@ ncclResult_t group_end(void) {
 
     ncclResult_t result;
     if (group->refusal || is_inherited(group)) {
-        result = group->refusal ? set_error(group->refusal, "%s", group->refusal_text)
-                                : set_error(ncclInvalidUsage, "The process forked inside this "
-                                                              "group, which runs in the parent only.");
+        result = group->refusal
+                     ? set_error(group->refusal, "%s", group->refusal_text)
+                     : set_error(ncclInvalidUsage, "The process forked inside this "
+                                                   "group, which runs in the parent only.");
         discard(group);
     } else if (runs_in_background(group)) {
         result = start_background_job(group);

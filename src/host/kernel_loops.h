@@ -5,7 +5,8 @@
 
 /* An output is either one of the inputs or apart from them, never shifted against one. */
 #ifdef __clang__
-#define EACH(i, count) _Pragma("clang loop vectorize(assume_safety)") for (size_t i = 0; i < count; i++)
+#define EACH(i, count)                                                                             \
+    _Pragma("clang loop vectorize(assume_safety)") for (size_t i = 0; i < count; i++)
 #else
 #define EACH(i, count) _Pragma("GCC ivdep") for (size_t i = 0; i < count; i++)
 #endif
@@ -33,7 +34,7 @@ ELEMENT(f64, double);
 /* Signed integers use the unsigned loops: the bits are the same, and overflow is defined. */
 #define ARITHMETIC(T)                                                                              \
     COMBINE(sum, T, a + b)                                                                         \
-    COMBINE(prod, T, a * b)                                                                        \
+    COMBINE(prod, T, (a) * b)                                                                      \
     TARGET static void multiply_##T(void *out, const void *in, const void *by, size_t count) {     \
         const T factor = *(const T *)by;                                                           \
         EACH(i, count) ((T *)out)[i] = (T)(((const T *)in)[i] * factor);                           \
@@ -46,13 +47,16 @@ ELEMENT(f64, double);
     }
 
 #define INTEGER(T, Exact)                                                                          \
-    COMBINE(max, T, a > b ? a : b) COMBINE(min, T, a < b ? a : b) DIVIDE(T, Exact)
+    COMBINE(max, T, a > b ? a : b)                                                                 \
+    COMBINE(min, T, a < b ? a : b)                                                                 \
+    DIVIDE(T, Exact)
 
 /* A NaN on either side wins, as in NumPy. */
 #define FLOATING(T)                                                                                \
     COMBINE(max, T, (a > b) | (a != a) ? a : b)                                                    \
     COMBINE(min, T, (a < b) | (a != a) ? a : b)                                                    \
-    ARITHMETIC(T) DIVIDE(T, T)
+    ARITHMETIC(T)                                                                                  \
+    DIVIDE(T, T)
 
 ARITHMETIC(u8)
 ARITHMETIC(u32)
@@ -103,7 +107,8 @@ INLINE int32_t subnormal_anchor(struct format f) {
 
 INLINE float decode(int32_t code, struct format f) {
     const int32_t anchor = subnormal_anchor(f), magnitude = code & ((1 << (f.width - 1)) - 1);
-    int32_t bits = (magnitude << (F32_MANTISSA - f.mantissa)) + ((F32_BIAS - f.bias) << F32_MANTISSA);
+    int32_t bits =
+        (magnitude << (F32_MANTISSA - f.mantissa)) + ((F32_BIAS - f.bias) << F32_MANTISSA);
     int32_t subnormal = bits_of(float_of(anchor + magnitude) - float_of(anchor));
     bits = choose(magnitude < 1 << f.mantissa, subnormal, bits);
     bits = choose(magnitude > f.largest, F32_NAN, bits);
@@ -119,7 +124,8 @@ INLINE int32_t round_off(int32_t bits, int shift) {
 
 INLINE int32_t encode(float value, struct format f) {
     const int32_t anchor = subnormal_anchor(f), magnitude = bits_of(value) & INT32_MAX;
-    int32_t code = round_off(magnitude, F32_MANTISSA - f.mantissa) - ((F32_BIAS - f.bias) << f.mantissa);
+    int32_t code =
+        round_off(magnitude, F32_MANTISSA - f.mantissa) - ((F32_BIAS - f.bias) << f.mantissa);
     int32_t subnormal = bits_of(float_of(magnitude) + float_of(anchor)) - anchor;
     code = choose(magnitude < (F32_BIAS + 1 - f.bias) << F32_MANTISSA, subnormal, code);
     code = choose(code > f.largest, f.overflow, code);

@@ -29,8 +29,8 @@ struct answer {
 struct join *join_create(struct comm *comm, struct comm *parent) {
     struct join *join = malloc(sizeof *join);
     if (!join) return NULL;
-    *join = (struct join){
-        .comm = comm, .parent = parent, .connection = -1, .listener = -1, .file = -1};
+    *join =
+        (struct join){.comm = comm, .parent = parent, .connection = -1, .listener = -1, .file = -1};
     if (parent) comm_retain(parent);
     return join;
 }
@@ -54,7 +54,8 @@ void join_plan_split(struct join *join, const struct split_vote *votes) {
     for (int peer = 0; peer < join->parent->nranks; peer++) {
         if (votes[peer].color != votes[own].color) continue;
         join->members |= only(peer);
-        rank += votes[peer].key < votes[own].key || (votes[peer].key == votes[own].key && peer < own);
+        rank +=
+            votes[peer].key < votes[own].key || (votes[peer].key == votes[own].key && peer < own);
     }
     join_plan(join, votes[lowest(join->members)].token, count_of(join->members), rank);
 }
@@ -80,10 +81,11 @@ ncclResult_t join_plan_shrink(struct join *join, ranks_t survivors) {
 }
 
 static void fail_on_socket(struct comm *comm, int error) {
-    comm_fail(comm, ncclSystemError,
-              "A local socket failed on rank %d: %s. Check the limit on open files (ulimit -n), and "
-              "that Unix sockets are allowed.",
-              comm->rank, name_errno(error).text);
+    comm_fail(
+        comm, ncclSystemError,
+        "A local socket failed on rank %d: %s. Check the limit on open files (ulimit -n), and "
+        "that Unix sockets are allowed.",
+        comm->rank, name_errno(error).text);
 }
 
 static void fail_on_memory(struct comm *comm, int error) {
@@ -299,7 +301,8 @@ enum progress join_advance(struct join *join) {
         moved = true;
         join->stage = SEEKING;
         if ((comm->lifeline = lifeline_open(comm->token, comm->rank)) >= 0) break;
-        if ((join->duplicate = errno == EADDRINUSE)) join->deadline = seconds_now() + DUPLICATE_SECONDS;
+        if ((join->duplicate = errno == EADDRINUSE))
+            join->deadline = seconds_now() + DUPLICATE_SECONDS;
         else fail_on_socket(comm, errno);
         break;
     case SEEKING: moved = seek_host(join); break;
@@ -329,11 +332,12 @@ static void inspect_dispute(struct join *join) {
     if (peer < 0) join->disputed_since = 0;
     else if (!join->disputed_since) join->disputed_since = seconds_now();
     else if (seconds_now() - join->disputed_since > DISPUTE_SECONDS)
-        comm_fail_usage(join->comm,
-                        "Ranks disagree in CommShrink: rank %d excludes %s, but rank %d excludes "
-                        "%s. Pass the same list on all remaining ranks.",
-                        parent->rank, name_ranks(all_of(parent->nranks) & ~join->members).text, peer,
-                        name_ranks(all_of(parent->nranks) & ~comm_member(parent, peer)->shrinking_to).text);
+        comm_fail_usage(
+            join->comm,
+            "Ranks disagree in CommShrink: rank %d excludes %s, but rank %d excludes "
+            "%s. Pass the same list on all remaining ranks.",
+            parent->rank, name_ranks(all_of(parent->nranks) & ~join->members).text, peer,
+            name_ranks(all_of(parent->nranks) & ~comm_member(parent, peer)->shrinking_to).text);
 }
 
 static void inspect_parent(struct join *join) {
@@ -343,7 +347,8 @@ static void inspect_parent(struct join *join) {
     const ranks_t lost = others & (parent->dead | comm_shared(parent)->departed);
     ranks_t quitters = 0;
     FOR_EACH_RANK(peer, others)
-        if (comm_member(parent, peer)->abandoned_child == comm->token.words[0]) quitters |= only(peer);
+        if (comm_member(parent, peer)->abandoned_child == comm->token.words[0])
+            quitters |= only(peer);
     if (is_complete(join) || comm_failure(comm)) return;
 
     const char *call = join->shrinks ? "CommShrink" : "CommSplit";
@@ -352,8 +357,10 @@ static void inspect_parent(struct join *join) {
                   "%s cannot finish: in the parent, %s. Shrink the parent without it.", call,
                   name_loss(parent, lost).text);
     } else if (quitters && !join->disputed_since) {
-        comm_fail(comm, ncclRemoteError, "%s cannot finish: it failed on %s of the parent. See the "
-                  "error there.", call, name_ranks(quitters).text);
+        comm_fail(comm, ncclRemoteError,
+                  "%s cannot finish: it failed on %s of the parent. See the "
+                  "error there.",
+                  call, name_ranks(quitters).text);
     } else if (join->shrinks) {
         inspect_dispute(join);
     }

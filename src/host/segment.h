@@ -79,7 +79,8 @@ int segment_create(int nranks);
 struct segment *segment_map(int fd, int nranks, struct token serial);
 void segment_unmap(struct segment *segment);
 
-static inline struct outbox *segment_outbox(const struct segment *segment, int rank, uint32_t step) {
+static inline struct outbox *segment_outbox(const struct segment *segment, int rank,
+                                            uint32_t step) {
     size_t index = 2 * (size_t)rank + step % 2;
     return (void *)(segment->outboxes + index * (sizeof(struct outbox) + segment->outbox_capacity));
 }

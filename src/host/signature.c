@@ -4,9 +4,9 @@
 
 const char *name_kind(enum kind kind) {
     static const char *const names[] = {
-        "AllReduce", "AllReduceWithBias", "Reduce",    "ReduceScatter", "Broadcast",
-        "AllGather", "Gather",            "Scatter",   "AlltoAll",      "AlltoAllv",
-        "CommSplit", "Send",              "Recv",      "CommInit",
+        "AllReduce", "AllReduceWithBias", "Reduce",   "ReduceScatter", "Broadcast", "AllGather",
+        "Gather",    "Scatter",           "AlltoAll", "AlltoAllv",     "CommSplit", "Send",
+        "Recv",      "CommInit",
     };
     return kind <= JOIN ? names[kind] : "?";
 }

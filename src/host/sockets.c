@@ -19,9 +19,9 @@ union attachment {
 
 static socklen_t make_address(struct sockaddr_un *address, struct token token, int rank) {
     *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1,
-                          "nccl4py-%016" PRIx64 "%016" PRIx64 "-%d", token.words[0],
-                          token.words[1], rank);
+    int length =
+        snprintf(address->sun_path + 1, sizeof address->sun_path - 1,
+                 "nccl4py-%016" PRIx64 "%016" PRIx64 "-%d", token.words[0], token.words[1], rank);
     return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
 }
 

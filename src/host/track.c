@@ -49,7 +49,8 @@ static struct signature current_call(const struct track *track, ranks_t ranks) {
 static ranks_t awaited(const struct track *track) {
     if (track->join) return join_awaited(track->join);
     if (!track->has_turn) return 0;
-    return track->sending | track->receiving | (track->collectives ? track->collectives->missing : 0);
+    return track->sending | track->receiving |
+           (track->collectives ? track->collectives->missing : 0);
 }
 
 ranks_t track_watched(const struct track *track) {
@@ -187,7 +188,8 @@ void track_inspect(struct track *track) {
         return;
     }
     const struct op *first = track->collectives;
-    if (first && first->call.kind == SPLIT && first->split->join && first->split->join->comm->closed) {
+    if (first && first->call.kind == SPLIT && first->split->join &&
+        first->split->join->comm->closed) {
         end_by_abort(track);
         return;
     }

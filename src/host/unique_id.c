@@ -76,9 +76,10 @@ ncclResult_t token_from_id(const ncclUniqueId *id, struct token *token) {
     struct id_fields fields;
     memcpy(&fields, id, sizeof fields);
     if (memcmp(fields.magic, MAGIC, sizeof MAGIC) != 0 || fields.checksum != checksum(&fields))
-        return set_error(ncclInvalidArgument,
-                         "The unique id is damaged, or was not made by the host backend. Give every "
-                         "rank all 128 bytes of one id, and use the same backend on all ranks.");
+        return set_error(
+            ncclInvalidArgument,
+            "The unique id is damaged, or was not made by the host backend. Give every "
+            "rank all 128 bytes of one id, and use the same backend on all ranks.");
     if (fields.protocol != PROTOCOL)
         return set_error(ncclInvalidArgument,
                          "The unique id was made by another version of the host backend. Install "
