@@ -12,7 +12,6 @@ typedef struct { char bytes[128]; } UniqueId;
 int hipGetDevice(int *device);
 int hipMalloc(void **out, size_t size);
 int hipFree(void *ptr);
-int hipStreamQuery(void *stream);
 
 /* Opened, not linked: dlsym would find a linked library's symbols through our handle. */
 static void *host;
@@ -26,7 +25,7 @@ __attribute__((constructor)) static void open_host(void) {
     void name(void) __attribute__((ifunc("find_" #name)));
 FORWARDED
 
-enum { MAX_COMMS = 1024, BAD_HANDLE = 400 };
+enum { MAX_COMMS = 1024 };
 static struct { void *comm; int device; } bound[MAX_COMMS];
 static int nbound;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -39,6 +38,9 @@ static int bind_to_current(int status, void **comm) {
     pthread_mutex_unlock(&lock);
     return status;
 }
+
+/* Not forwarded, because a library is known by the file that defines this function. */
+int ncclGetVersion(int *version) { return HOST(ncclGetVersion)(version); }
 
 int ncclCommInitRank(void **comm, int nranks, UniqueId id, int rank) {
     return bind_to_current(HOST(ncclCommInitRank)(comm, nranks, id, rank), comm);
@@ -59,8 +61,3 @@ int ncclCommCuDevice(void *comm, int *device) {
 
 int ncclMemAlloc(void **out, size_t size) { return hipMalloc(out, size) != 0; }
 int ncclMemFree(void *ptr) { return hipFree(ptr) != 0; }
-
-int ncclAllReduce(void *send, void *recv, size_t count, int type, int op, void *comm, void *stream) {
-    if (hipStreamQuery(stream) == BAD_HANDLE) return 1;
-    return HOST(ncclAllReduce)(send, recv, count, type, op, comm, stream);
-}

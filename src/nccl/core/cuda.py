@@ -77,6 +77,9 @@ def get_stream_ptr(stream: Any = None) -> int:
     """
     if stream is None:
         return 0
+    # The shim's own streams come here on every collective.
+    if type(stream) is Stream and (handle := stream.handle):
+        return handle
     handle = _integer(stream, "stream", 64)
     if handle is not None:
         return handle

@@ -1,0 +1,207 @@
+"""What core checks only on a GPU library, run with no GPU over the stand-ins for RCCL and HIP."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import nccl.core
+from nccl import _runtime, bindings
+from nccl._hip_compat.cuda_core_shim import Device
+from nccl.core import SUM, Communicator, NcclInvalid
+from support import stand_in
+from support.arrays import dtype_named
+from support.producers import ROCM, ROCM_HOST, CudaArrayInterface, DLPackProducer
+from support.ranks import run_threads
+from support.stand_in import controls, gpu_array, needs_hip_python, on_stand_in
+
+
+def one_rank(**keywords):
+    return Communicator.init(1, 0, nccl.core.get_unique_id(), **keywords)
+
+
+def as_rocm(array, **fields):
+    return DLPackProducer(array, device_type=ROCM, **fields)
+
+
+@pytest.mark.parametrize("versioned", [True, False])
+@on_stand_in()
+def test_dlpack_with_a_byte_offset(versioned):
+    sent, received = gpu_array(np.arange(6.0)), gpu_array(np.zeros(6))
+    with one_rank() as comm:
+        comm.allreduce(
+            as_rocm(sent, versioned=versioned, byte_offset=24, shape=(3,)),
+            as_rocm(received, versioned=versioned, byte_offset=8, shape=(3,)),
+            SUM,
+        )
+    assert received.tolist() == [0, 3, 4, 5, 0, 0]
+
+
+@pytest.mark.parametrize("stream", [None, 0, 1, 2])
+@on_stand_in()
+def test_a_rocm_producer_is_never_given_stream_1_or_2(stream):
+    producer = as_rocm(gpu_array([1.0]))
+    with one_rank() as comm:
+        comm.allreduce(producer, producer, SUM, stream=stream)
+    assert producer.streams and not {1, 2} & set(producer.streams)
+
+
+@pytest.mark.parametrize("entries", [{"version": 2}, {}, {"stream": 1}, {"stream": 2}], ids=str)
+@on_stand_in()
+def test_the_cuda_array_interface(entries):
+    sent, received = gpu_array([1.0, 2.0]), gpu_array([0.0, 0.0])
+    buffers = [CudaArrayInterface(array, **entries) for array in (sent, received)]
+    stream = stand_in.new_stream()
+    with one_rank() as comm, stand_in.stuck(0):
+        comm.allreduce(*buffers, SUM, stream=stream)  # the stand-in HIP refuses handles 1 and 2
+        assert _runtime.stream_done(stream) == ("stream" not in entries)
+    assert received.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("protocol", ["dlpack", "interface", "buffer"])
+@on_stand_in()
+def test_another_gpus_memory_is_refused(protocol):
+    elsewhere = gpu_array(np.ones(4, np.int8), device=1)
+    sendbuf = {
+        "dlpack": as_rocm(elsewhere, device_id=1),
+        "interface": CudaArrayInterface(elsewhere),
+        "buffer": nccl.core.mem_alloc(4, device=1),
+    }[protocol]
+    received = gpu_array(np.zeros(4, np.int8))
+    with one_rank() as comm, pytest.raises(NcclInvalid, match=r"sendbuf.*(GPU|device) 1"):
+        comm.allreduce(sendbuf, as_rocm(received), SUM)
+    assert not received.any()
+
+
+def pageable(protocol, array):
+    wrappers = {"numpy": np.asarray, "dlpack": DLPackProducer, "interface": CudaArrayInterface}
+    return wrappers[protocol](array)
+
+
+@pytest.mark.parametrize("protocol", ["numpy", "dlpack", "interface"])
+@on_stand_in()
+def test_pageable_memory_is_refused(protocol):
+    received = np.zeros(2)
+    with one_rank() as comm, pytest.raises(NcclInvalid, match=r"recvbuf.*ALLOW_HOST_MEMORY"):
+        comm.allreduce(as_rocm(gpu_array([1.0, 2.0])), pageable(protocol, received), SUM)
+    assert not received.any()
+
+
+@pytest.mark.parametrize("protocol", ["numpy", "dlpack", "interface"])
+@on_stand_in(NCCL4PY_ALLOW_HOST_MEMORY="1")
+def test_pageable_memory_can_be_allowed(protocol):
+    received = np.zeros(2)
+    with one_rank() as comm:
+        comm.allreduce(as_rocm(gpu_array([1.0, 2.0])), pageable(protocol, received), SUM)
+    assert received.tolist() == [1, 2]
+
+
+@on_stand_in()
+def test_pinned_and_managed_memory_are_accepted():
+    pinned = gpu_array([1.0, 2.0], device=1, allocator="hipHostMalloc")
+    managed = gpu_array([0.0, 0.0], allocator="hipMallocManaged")
+    with one_rank() as comm:
+        for sendbuf in (pinned, DLPackProducer(pinned, device_type=ROCM_HOST)):
+            managed[:] = 0
+            comm.allreduce(sendbuf, CudaArrayInterface(managed), SUM)
+            assert managed.tolist() == [1, 2]
+
+
+def check_fp8(own_suffixes, other_suffixes, own_family):
+    with one_rank() as comm:
+        for suffix in own_suffixes + other_suffixes:
+            dtype = dtype_named(f"float8_{suffix}")
+            patterns = np.arange(256, dtype=np.uint8)
+            sent, received = gpu_array(patterns.view(dtype)), gpu_array(np.zeros(256, dtype))
+            if suffix in own_suffixes:
+                comm.allreduce(as_rocm(sent[:64]), as_rocm(received[:64]), SUM)
+                assert received[:64].tobytes() == patterns[:64].tobytes()
+            else:
+                with pytest.raises(NcclInvalid, match=own_family):
+                    comm.allreduce(as_rocm(sent), as_rocm(received), SUM)
+            comm.broadcast(as_rocm(sent), as_rocm(received), 0)
+            assert received.tobytes() == patterns.tobytes()
+
+
+FNUZ, OCP = ["e4m3fnuz", "e5m2fnuz"], ["e4m3fn", "e5m2"]
+
+
+@on_stand_in()
+def test_gfx942_reduces_only_fnuz_fp8():
+    check_fp8(FNUZ, OCP, "FNUZ|fnuz")
+
+
+@on_stand_in(STAND_IN_HIP_ARCHITECTURE="gfx950")
+def test_gfx950_reduces_only_ocp_fp8():
+    check_fp8(OCP, FNUZ, r"OCP|e4m3fn\b")
+
+
+@pytest.mark.parametrize("timeout", [None, 60])
+@on_stand_in()
+def test_each_rank_gets_its_own_threads_device(timeout):
+    unique_id = nccl.core.get_unique_id()
+
+    def rank_main(rank):
+        controls().hipSetDevice(1 - rank)
+        values = gpu_array([rank + 1.0], device=1 - rank)
+        with Communicator.init(2, rank, unique_id, timeout=timeout) as comm:
+            buffer = as_rocm(values, device_id=1 - rank)
+            comm.allreduce(buffer, buffer, SUM)
+            return bindings.comm_cu_device(comm.ptr), stand_in.current_device(), values[0]
+
+    assert run_threads(2, rank_main) == [(1, 1, 3), (0, 0, 3)]
+
+
+@needs_hip_python
+@on_stand_in()
+def test_a_communicators_device():
+    Device(1).set_current()
+    with one_rank() as comm:
+        Device(0).set_current()
+        assert comm.device is Device(1)
+        assert nccl.core.backend() == "rccl" and "device=1" in repr(comm)
+
+
+@on_stand_in()
+def test_synchronize_waits_for_the_stream():
+    stream = stand_in.new_stream()
+    with one_rank() as comm:
+        waiter = threading.Thread(target=comm.synchronize, args=(stream,))
+        with stand_in.stuck(stream):
+            waiter.start()
+            waiter.join(0.1)
+            assert waiter.is_alive()
+        waiter.join()
+        assert comm.is_valid
+
+
+@pytest.mark.parametrize("own_stream", [True, False])
+@on_stand_in()
+def test_synchronize_times_out_and_aborts(own_stream):
+    stream = stand_in.new_stream() if own_stream else None
+    comm = one_rank()
+    with stand_in.stuck(stream or 0), pytest.raises(TimeoutError, match="stream"):
+        comm.synchronize(stream, timeout=0.1)
+    assert not comm.is_valid
+
+
+@on_stand_in()
+def test_synchronize_watches_the_null_stream_of_the_communicators_gpu():
+    controls().hipSetDevice(1)
+    comm = one_rank()
+    with stand_in.stuck(0):
+        controls().hipSetDevice(0)
+        try:
+            with pytest.raises(TimeoutError):
+                comm.synchronize(timeout=0.1)
+            assert stand_in.current_device() == 0
+        finally:
+            controls().hipSetDevice(1)  # so that the right null stream is let go
+
+
+@on_stand_in()
+def test_synchronize_reports_a_failed_stream():
+    stream, comm = stand_in.new_stream(), one_rank()
+    with stand_in.stuck(stream, 700), pytest.raises(RuntimeError, match="error 700"):
+        comm.synchronize(stream, timeout=30)
+    comm.abort()
