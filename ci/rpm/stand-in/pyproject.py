@@ -69,7 +69,7 @@ def install(state: Path, site: str) -> None:
     shutil.move(target / "bin", staged("/usr/bin"))
     for script in staged("/usr/bin").iterdir():
         body = script.read_text().partition("\n")[2]
-        script.write_text(f"#!{sys.executable} -sP\n{body}")
+        script.write_text(f"#! {sys.executable} -sP\n{body}")
 
     # RPM owns these files from here on, so pip's records of them go.
     info = dist_info(target)
