@@ -1,0 +1,35 @@
+/* The loops that call_cost.py compares Python with. They get the library's functions by address. */
+
+#include <stddef.h>
+
+enum { FLOAT32 = 7, SUM = 0 };
+
+typedef int all_reduce_fn(void*, void*, size_t, int, int, void*, void*);
+typedef int transfer_fn(void*, size_t, int, int, void*, void*);
+typedef int group_fn(void);
+
+int all_reduce_loop(long calls, all_reduce_fn* all_reduce, void* data, size_t count, void* comm) {
+    int status = 0;
+    while (calls--) status |= all_reduce(data, data, count, FLOAT32, SUM, comm, NULL);
+    return status;
+}
+
+int group_loop(long groups, long pairs, group_fn* start, group_fn* end, transfer_fn* send,
+               transfer_fn* recv, void* from, void* to, size_t count, void* comm) {
+    int status = 0;
+    while (groups--) {
+        status |= start();
+        for (long pair = 0; pair < pairs; pair++) {
+            status |= send(from, count, FLOAT32, 0, comm, NULL);
+            status |= recv(to, count, FLOAT32, 0, comm, NULL);
+        }
+        status |= end();
+    }
+    return status;
+}
+
+/* Callgrind counts the instructions inside this function. */
+int counted(void (*work)(void)) {
+    work();
+    return 0;
+}

@@ -1,0 +1,180 @@
+"""What one small call costs the host, from each way of making it, in one run on one library.
+
+A call is an in-place all-reduce of 256 floats on one rank, for which a GPU library launches
+nothing. A group is 1,000 sends and 1,000 receives of that size, from the rank to itself.
+With no GPU the host backend serves, on NumPy arrays and CPU tensors.
+"""
+
+import argparse
+import ctypes
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from contenders import Contender, Frameworks, of_the_frameworks, on_raw_pointers, through_core
+
+OURS, UPSTREAM = "nccl.core", "nccl4py 0.7.0"
+REPEATS = {"call": 5000, "group": 3}
+RATIOS = [
+    (f"{UPSTREAM}, torch, null stream", f"{OURS}, torch, null stream"),
+    (f"{UPSTREAM}, CuPy, null stream", f"{OURS}, CuPy, null stream"),
+    ("torch.distributed", f"{OURS}, torch, current stream"),
+    ("cupy.cuda.nccl", "nccl.bindings"),
+    (f"{OURS}, torch, null stream", "C loop"),
+    ("nccl.bindings", "C loop"),
+]
+Results = dict[str, dict[str, float]]
+
+
+def one_round(contenders: list[Contender], frameworks: Frameworks) -> list[tuple[str, str, float]]:
+    """Microseconds for each contender's call or group."""
+    timings = []
+    for case, caller, run in contenders:
+        run(REPEATS[case] // 3)
+        frameworks.drain()
+        start = time.perf_counter()
+        run(REPEATS[case])
+        timings.append((case, caller, (time.perf_counter() - start) / REPEATS[case] * 1e6))
+        frameworks.drain()
+    return timings
+
+
+def serve_upstream() -> None:
+    """Run a round for each line of input. NVIDIA's package has our name, so needs a process."""
+    frameworks = Frameworks(gpu=True)
+    import nccl.core as nccl
+
+    comm = nccl.Communicator.init(1, 0, nccl.get_unique_id())
+    contenders = through_core(UPSTREAM, comm, frameworks)
+    for _ in sys.stdin:
+        print("round", json.dumps(one_round(contenders, frameworks)), flush=True)
+    comm.destroy()
+
+
+def start_upstream(folder: str) -> subprocess.Popen[str]:
+    # Our own folder must go: a regular package would win over NVIDIA's namespace package.
+    rest = [entry for entry in sys.path if entry and not Path(entry, "nccl", "core").exists()]
+    return subprocess.Popen(
+        [sys.executable, "-S", __file__, "--serve"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([folder, *rest])},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def upstream_round(server: subprocess.Popen[str]) -> list[tuple[str, str, float]]:
+    assert server.stdin and server.stdout
+    print(file=server.stdin, flush=True)
+    for line in server.stdout:
+        if line.startswith("round "):
+            return json.loads(line.removeprefix("round "))
+    raise SystemExit("NVIDIA's nccl4py did not run: see its error above")
+
+
+def measure(options: argparse.Namespace, scratch: Path) -> Results:
+    import nccl.core as nccl
+    from nccl import bindings
+
+    source = Path(__file__).with_suffix(".c")
+    compiler = os.environ.get("CC", "cc").split()
+    subprocess.run(
+        [*compiler, "-O2", "-shared", "-fPIC", source, "-o", scratch / "l.so"], check=True
+    )
+    loops = ctypes.CDLL(str(scratch / "l.so"))
+    frameworks = Frameworks(nccl.backend() != "host", not options.no_torch)
+    print(f"Library: {bindings.get_library_path()}, version code {bindings.get_version()}")
+    with nccl.Communicator.init(1, 0, nccl.get_unique_id()) as comm:
+        contenders = on_raw_pointers(comm, frameworks, loops) + through_core(OURS, comm, frameworks)
+        contenders += of_the_frameworks(frameworks)
+        if options.counts_in:
+            return count_instructions(contenders, loops, Path(options.counts_in))
+        server = start_upstream(options.upstream) if options.upstream else None
+        samples: dict[tuple[str, str], list[float]] = {}
+        # Rounds alternate between the contenders, so that drift in the clock hits all alike.
+        for _ in range(options.rounds):
+            timings = upstream_round(server) if server else []
+            for case, caller, microseconds in one_round(contenders, frameworks) + timings:
+                samples.setdefault((case, caller), []).append(microseconds)
+        if server:
+            server.communicate()
+    results: Results = {case: {} for case in REPEATS}
+    for (case, caller), values in samples.items():
+        results[case][caller] = statistics.median(values)
+    return results
+
+
+def count_instructions(contenders: list[Contender], loops: ctypes.CDLL, dumps: Path) -> Results:
+    """Under callgrind, which writes a numbered file each time that `counted` returns."""
+    results: Results = {case: {} for case in REPEATS}
+    for number, (case, caller, run) in enumerate(contenders, 1):
+        run(1)
+        loops.counted(ctypes.CFUNCTYPE(None)(lambda run=run, case=case: run(REPEATS[case])))
+        total = re.search(r"^totals: (\d+)", Path(f"{dumps}.{number}").read_text(), re.MULTILINE)
+        assert total
+        results[case][caller] = int(total[1]) / REPEATS[case]
+    return results
+
+
+def report(results: Results, unit: str) -> None:
+    for case, costs in results.items():
+        print(f"\n{'One ' + case:<44}{unit:>14}{'/ C loop':>10}")
+        for caller, cost in sorted(costs.items(), key=lambda item: item[1]):
+            print(f"{caller:<44}{cost:>14.3f}{cost / costs['C loop']:>10.1f}")
+    print()
+    calls = results["call"]
+    for slower, faster in RATIOS:
+        if slower in calls and faster in calls:
+            print(f"{calls[slower] / calls[faster]:6.2f}  ({slower}) / ({faster})")
+
+
+def plot(calls: dict[str, float], file: str) -> None:
+    import matplotlib.figure
+
+    shown = {name: cost for name, cost in calls.items() if "explicit" not in name}
+    names = sorted(shown, key=lambda name: -shown[name])
+    figure = matplotlib.figure.Figure(figsize=(8, 0.32 * len(names) + 1), layout="constrained")
+    axes = figure.subplots()
+    colours = ["#c8372d" if name.startswith("nccl.") else "#9aa0a6" for name in names]
+    bars = axes.barh(names, [shown[name] for name in names], color=colours)
+    axes.bar_label(bars, fmt="%.2f", padding=3)
+    axes.set_xlabel("Host time for one all-reduce, in µs (this package in red)")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.margins(x=0.1, y=0.02)
+    figure.savefig(file, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--upstream", metavar="FOLDER", help="NVIDIA's nccl4py, unpacked (GPU only)"
+    )
+    parser.add_argument("--rounds", type=int, default=15, help="the median is taken over these")
+    parser.add_argument("--instructions", action="store_true", help="count them, with valgrind")
+    parser.add_argument("--no-torch", action="store_true", help="torch is slow under valgrind")
+    parser.add_argument("--plot", metavar="FILE", help="draw the calls, with matplotlib")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--counts-in", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.serve:
+        return serve_upstream()
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.instructions and not options.counts_in:
+            dumps = f"{scratch}/counts"
+            tool = ["valgrind", "-q", "--tool=callgrind", f"--callgrind-out-file={dumps}"]
+            tool += ["--collect-atstart=no", "--toggle-collect=counted", "--dump-after=counted"]
+            sys.exit(subprocess.call([*tool, sys.executable, *sys.argv, "--counts-in", dumps]))
+        results = measure(options, Path(scratch))
+    report(results, "instructions" if options.counts_in else "µs")
+    if options.plot:
+        plot(results["call"], options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""The ways of making one small call, each as a function that makes it a given number of times."""
+
+import ctypes
+import importlib
+import importlib.util
+import timeit
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+COUNT = 256
+PAIRS = 1000
+FLOAT32, SUM = 7, 0
+
+
+class Contender(NamedTuple):
+    case: str
+    caller: str
+    run: Callable[[int], object]
+
+
+def repeated(statement: str, **names: Any) -> Callable[[int], object]:
+    return timeit.Timer(statement, globals=names).timeit
+
+
+def optional(module: str) -> Any:
+    return importlib.import_module(module) if importlib.util.find_spec(module) else None
+
+
+class Frameworks:
+    """The array libraries that are installed, with two buffers and a stream from each."""
+
+    def __init__(self, gpu: bool, with_torch: bool = True) -> None:
+        self.torch = optional("torch") if with_torch else None
+        self.cupy = optional("cupy") if gpu else None
+        self.buffers: dict[str, tuple[Any, Any]] = {}
+        self.streams: dict[str, Any] = {}
+        if self.torch:
+            data = self.torch.zeros(COUNT, device="cuda" if gpu else "cpu")
+            self.buffers["torch"] = data, data.clone()
+        for name, module in {"CuPy": self.cupy, "NumPy": not gpu and optional("numpy")}.items():
+            if module:
+                self.buffers[name] = module.zeros(COUNT, "f4"), module.zeros(COUNT, "f4")
+        if gpu and self.torch:
+            self.streams["torch"] = self.torch.cuda.Stream()
+        if self.cupy:
+            self.streams["CuPy"] = self.cupy.cuda.Stream()
+        self.gpu = gpu
+
+    def drain(self) -> None:
+        if self.gpu and self.torch:
+            self.torch.cuda.synchronize()
+        elif self.cupy:
+            self.cupy.cuda.runtime.deviceSynchronize()
+
+
+def through_core(name: str, comm: Any, frameworks: Frameworks) -> list[Contender]:
+    """The calls that both this package and NVIDIA's can make."""
+    import nccl.core as nccl
+
+    found = []
+    for kind, (data, other) in frameworks.buffers.items():
+        names = {"comm": comm, "x": data, "y": other, "SUM": nccl.SUM, "group": nccl.group}
+        names |= {"torch": frameworks.torch, "cupy": frameworks.cupy, "pairs": range(PAIRS)}
+        streams = {"null": "None"}
+        if kind in frameworks.streams:
+            streams["explicit"] = "stream"
+            names["stream"] = frameworks.streams[kind]
+            if hasattr(nccl, "CURRENT_STREAM"):
+                streams["current"], names["CURRENT"] = "CURRENT", nccl.CURRENT_STREAM
+            elif kind == "torch":
+                streams["current"] = "torch.cuda.current_stream().cuda_stream"
+            else:
+                streams["current"] = "cupy.cuda.get_current_stream().ptr"
+        for label, stream in streams.items():
+            keyword = "" if label == "null" else f", stream={stream}"
+            run = repeated(f"comm.allreduce(x, x, SUM{keyword})", **names)
+            found.append(Contender("call", f"{name}, {kind}, {label} stream", run))
+        grouped = "with group():\n for _ in pairs: comm.send(x, 0); comm.recv(y, 0)"
+        found.append(Contender("group", f"{name}, {kind}", repeated(grouped, **names)))
+    return found
+
+
+def on_raw_pointers(comm: Any, frameworks: Frameworks, loops: ctypes.CDLL) -> list[Contender]:
+    """The C loop and the callers that check nothing, on this package's communicator."""
+    from nccl import bindings
+    from nccl.core.buffer import NcclBuffer
+
+    library = ctypes.CDLL(str(bindings.get_library_path()))
+    x, y = (NcclBuffer(each).ptr for each in next(iter(frameworks.buffers.values())))
+    pointer, size, long = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long
+    all_reduce = library.ncclAllReduce
+    all_reduce.argtypes = [pointer, pointer, size, ctypes.c_int, ctypes.c_int, pointer, pointer]
+    transfer = library.ncclGroupStart, library.ncclGroupEnd, library.ncclSend, library.ncclRecv
+
+    def succeed(status: int) -> None:
+        if status:
+            raise SystemExit(f"the C loop failed with status {status}")
+
+    def c_calls(calls: int) -> None:
+        rest = pointer(x), size(COUNT), pointer(comm.ptr)
+        succeed(loops.all_reduce_loop(long(calls), all_reduce, *rest))
+
+    def c_groups(groups: int) -> None:
+        rest = pointer(x), pointer(y), size(COUNT), pointer(comm.ptr)
+        succeed(loops.group_loop(long(groups), long(PAIRS), *transfer, *rest))
+
+    call = f"all_reduce(x, x, {COUNT}, {FLOAT32}, {SUM}, comm, 0)"
+    return [
+        Contender("call", "C loop", c_calls),
+        Contender("group", "C loop", c_groups),
+        Contender("call", "ctypes", repeated(call, all_reduce=all_reduce, x=x, comm=comm.ptr)),
+        Contender(
+            "call",
+            "nccl.bindings",
+            repeated(call, all_reduce=bindings.all_reduce, x=x, comm=comm.ptr),
+        ),
+    ]
+
+
+def of_the_frameworks(frameworks: Frameworks) -> list[Contender]:
+    """torch's and CuPy's own bindings."""
+    found = []
+    if frameworks.cupy:
+        nccl = importlib.import_module("cupy.cuda.nccl")
+        comm = nccl.NcclCommunicator(1, nccl.get_unique_id(), 0)
+        x = frameworks.buffers["CuPy"][0].data.ptr
+        call = f"comm.allReduce(x, x, {COUNT}, {FLOAT32}, {SUM}, 0)"
+        found.append(Contender("call", "cupy.cuda.nccl", repeated(call, comm=comm, x=x)))
+    if frameworks.gpu and frameworks.torch:
+        dist = importlib.import_module("torch.distributed")
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        run = repeated(
+            "all_reduce(x)", all_reduce=dist.all_reduce, x=frameworks.buffers["torch"][0]
+        )
+        found.append(Contender("call", "torch.distributed", run))
+    return found
