@@ -34,16 +34,18 @@ class BuildBinaries(build_ext):
             return os.path.join(*fullname.split(".")[:-1], HOST_SONAME)
         return super().get_ext_filename(fullname)
 
-    def build_extension(self, ext):
+    def build_extensions(self):
         # Translated here, under build/, so that an sdist never holds generated C.
         from Cython.Build import cythonize
 
-        if ext.name != HOST_MODULE:
-            (translated,) = cythonize(
-                [ext], build_dir="build", include_path=["src"], compiler_directives=DIRECTIVES
-            )
-            ext.sources = translated.sources
-        super().build_extension(ext)
+        for ext in self.extensions:
+            if ext.name != HOST_MODULE:
+                (translated,) = cythonize(
+                    [ext], build_dir="build", include_path=["src"], compiler_directives=DIRECTIVES
+                )
+                ext.sources = translated.sources
+        self.parallel = self.parallel or True
+        super().build_extensions()
 
 
 def cython_extension(name):
