@@ -77,9 +77,10 @@ def as_text(report: dict[str, Any]) -> str:
 
 def _row(label: str, values: list[str]) -> Iterator[str]:
     for value in filter(None, values):
-        for line in textwrap.wrap(
+        wrapped = textwrap.wrap(
             value, _WIDTH - _LABEL_WIDTH, break_long_words=False, break_on_hyphens=False
-        ):
+        )
+        for line in [value] if value.startswith("/") else wrapped:  # Paths stay whole.
             yield f"{label:{_LABEL_WIDTH}}{line}"
             label = ""
 

@@ -11,7 +11,9 @@ from collections.abc import Iterator
 
 from nccl._cli.doctor.facts import FILTERS, Facts, machine_text
 from nccl._cli.doctor.findings import Finding
+from nccl._errors import NcclInvalid
 from nccl._library.places import entries, on_machine
+from nccl._settings import default_timeout
 
 _CONTAINER_DEVICES = "start the container with --device /dev/kfd --device /dev/dri"
 _SHM_WANTED = 2**30
@@ -22,6 +24,7 @@ _DEBUG_LEVELS = ("NONE", "VERSION", "WARN", "ERROR", "INFO", "ABORT", "TRACE")
 
 
 def check(facts: Facts) -> Iterator[Finding]:
+    yield from _timeout()
     yield from _driver(facts)
     yield from _shared_memory(facts)
     if facts.probe.backend == "host":
@@ -37,6 +40,13 @@ def check(facts: Facts) -> Iterator[Finding]:
         yield from _locked_memory()
         yield from _interface(facts)
         yield from _variables(facts)
+
+
+def _timeout() -> Iterator[Finding]:
+    try:
+        default_timeout()
+    except NcclInvalid as error:
+        yield Finding("fault", "timeout", error.msg, "unset NCCL4PY_TIMEOUT")
 
 
 def _driver(facts: Facts) -> Iterator[Finding]:
