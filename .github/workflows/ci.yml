@@ -34,7 +34,7 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
-      - run: ci/test --python "$VERSION"
+      - run: ci/test --no-torch --python "$VERSION"
         env:
           VERSION: ${{ matrix.python }}
 
@@ -70,12 +70,16 @@ jobs:
       matrix:
         fedora: ${{ fromJSON(needs.matrix.outputs.fedora) }}
     runs-on: ubuntu-24.04
-    container: fedora:${{ matrix.fedora.release }}
+    container:
+      image: fedora:${{ matrix.fedora.release }}
+      options: --privileged  # the install tests mount in a namespace of their own
     steps:
       - name: Install Fedora's own tools and macros
         run: >-
-          dnf install -y git python3 gcc tar rpm-build dnf-plugins-core createrepo_c rpmlint
-          pyproject-rpm-macros python3-devel rpmautospec
+          dnf install -y git python3 tar gcc util-linux rpm-build createrepo_c rpmlint
+          rpmautospec-rpm-macros pyproject-rpm-macros python3-devel python3-pip python3-setuptools
+          python3-cython python3-numpy python3-packaging python3-pytest python3-pytest-timeout
+          python3-hypothesis python3-ml-dtypes python3-cloudpickle
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: ci/ship --thorough --rocm "$ROCM" rpm

@@ -155,18 +155,9 @@ def _compare_builders(python: str, step: Step) -> None:
     step.note(f"the same {len(contents['files'])} files and dependencies as rattler-build's")
 
 
-def _write_feedstock(step: Step) -> list[Path]:
-    folder = DIST / "source/recipe"
-    for recipe in "recipe.yaml", "meta.yaml":
-        feedstock.write(folder, recipe, step.sdist, local=False)
-    for python in matrix.PYTHONS:
-        feedstock.write_variant(folder / f"python{python}.yaml", python)
-    return sorted(folder.iterdir())
-
-
 def _lint(step: Step) -> None:
     smithy = tools.program("conda-smithy", "conda-smithy=3.57")
-    for recipe in "recipe.yaml", "meta.yaml":
+    for recipe in feedstock.RECIPE_FILES:
         folder = feedstock.write(step.scratch / recipe / "recipe", recipe, step.sdist, local=False)
         step.run(smithy, "recipe-lint", folder)
 
@@ -228,7 +219,7 @@ def plan(selection: Selection) -> list[Task]:
         for python in pythons
         if (name := _companion_built(release, python)) in needed
     ]
-    tasks = [Task("fill in the recipes", _write_feedstock, (SDIST,)), *builds]
+    tasks = list(builds)
     if builds:
         tasks.append(Task(_INDEX, _index, after=tuple(task.name for task in builds)))
     if selection.thorough:

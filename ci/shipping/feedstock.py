@@ -9,7 +9,12 @@ from . import CHECKOUT, cache, matrix, tools
 from .steps import require
 
 RECIPES = CHECKOUT / "recipe"
-ADDRESS = "https://example.invalid/nccl4py-rocm"  # PLACEHOLDER: there is no public address yet
+RECIPE_FILES = ("recipe.yaml", "meta.yaml")
+
+# PLACEHOLDERS: the project has no public address or named maintainer yet. The tests hold the
+# recipes and the spec to these two.
+ADDRESS = "https://example.invalid/nccl4py-rocm"
+MAINTAINER = "PLACEHOLDER-MAINTAINER"
 
 _BLANK_VERSIONS = {"recipe.yaml": 'version: "0"', "meta.yaml": 'version = "0"'}
 _BLANK_SHA256 = "0" * 64
@@ -30,6 +35,16 @@ def write(folder: Path, recipe: str, sdist: Path, *, local: bool) -> Path:
     for name in "build.sh", "conda_build_config.yaml":
         shutil.copy(RECIPES / name, folder)
     return folder
+
+
+def publish(folder: Path, sdist: Path) -> list[Path]:
+    """Write what a packager takes with the sdist: both recipes, and the pins for each Python."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for recipe in RECIPE_FILES:
+        write(folder, recipe, sdist, local=False)
+    for python in matrix.PYTHONS:
+        write_variant(folder / f"python{python}.yaml", python)
+    return sorted(folder.iterdir())
 
 
 def write_variant(path: Path, python: str, **extra: str) -> Path:

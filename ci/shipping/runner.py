@@ -6,9 +6,11 @@ import json
 import os
 import re
 import shutil
+import threading
 import time
 import traceback
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -44,6 +46,7 @@ class Runner:
         self._logs = logs
         self._source = source
         self._state = logs / "state.json"
+        self._ended = threading.Event()
 
     def resume(self) -> None:
         """Keep what passed earlier on the same source, if its artifacts are still intact."""
@@ -68,7 +71,9 @@ class Runner:
         self._logs.mkdir(parents=True, exist_ok=True)
         waiting = [task for task in self.plan.values() if task.name not in self.results]
         running: dict[Future[Result], Task] = {}
-        with ThreadPoolExecutor(jobs) as pool:
+        with ThreadPoolExecutor(jobs) as pool, ExitStack() as on_exit:
+            # Ctrl-C reaches the running commands, and this keeps their tasks from starting more.
+            on_exit.callback(self._ended.set)
             while waiting or running:
                 ready = [task for task in waiting if self._ready(task)]
                 if ready and len(running) < jobs:
@@ -99,7 +104,7 @@ class Runner:
             name: [self._dist / path for path in self.results[name].artifacts]
             for name in ancestors(task, self.plan)
         }
-        step = Step(self._log(task), cache.scratch(), inputs)
+        step = Step(self._log(task), cache.scratch(), inputs, interrupted=self._ended)
         step.log.write_text("")
         try:
             artifacts = {
@@ -107,6 +112,9 @@ class Runner:
                 for path in task.action(step) or ()
             }
         except Exception as error:
+            if self._ended.is_set():
+                shutil.rmtree(step.scratch, ignore_errors=True)
+                return Result(BLOCKED)
             step.write(str(error) if isinstance(error, Failure) else traceback.format_exc())
             step.write(f"This step's files are kept in {step.scratch}")
             return Result(FAILED, time.monotonic() - started, [str(error).partition("\n")[0]])

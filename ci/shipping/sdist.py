@@ -9,7 +9,7 @@ import subprocess
 import tarfile
 from pathlib import Path
 
-from . import CHECKOUT, DIST, cache, matrix, tools
+from . import CHECKOUT, DIST, cache, feedstock, matrix, tools
 from .matrix import Selection
 from .steps import SDIST, Step, Task, require
 
@@ -99,8 +99,12 @@ def build(step: Step, folder: Path) -> Path:
 
 
 def plan(selection: Selection) -> list[Task]:
-    """The one task that all the others need."""
-    return [Task(SDIST, lambda step: [build(step, DIST / "source")])]
+    """The task that all the others need, and the recipes that name its hash."""
+    folder = DIST / "source"
+    return [
+        Task(SDIST, lambda step: [build(step, folder)]),
+        Task("recipes", lambda step: feedstock.publish(folder / "recipe", step.sdist), (SDIST,)),
+    ]
 
 
 def digests(step: Step, selection: Selection, sdist: Path) -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -63,6 +64,7 @@ class Step:
     scratch: Path
     inputs: Mapping[str, list[Path]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    interrupted: threading.Event = field(default_factory=threading.Event)
 
     @property
     def sdist(self) -> Path:
@@ -90,6 +92,7 @@ class Step:
 
         Returns its output and errors together, which also go to the log as they come.
         """
+        require(not self.interrupted.is_set(), "interrupted")
         words = [str(word) for word in command]
         added = {name: str(value) for name, value in (env or {}).items()}
         inherited = {
