@@ -156,7 +156,8 @@ def python_call(function: Function) -> str:
             passed.append(cast if by_value else f"<{each.ctype}>{name}_address")
         else:
             plain = "int" if each.ctype.startswith("nccl") else each.ctype
-            declared.append(f"{'intptr_t' if each.is_raw_address else plain} {name}")
+            # Cython converts intptr_t from int alone, and Py_ssize_t from a handle object too.
+            declared.append(f"{'Py_ssize_t' if each.is_raw_address else plain} {name}")
             passed.append(f"<{each.bare_type}>{name}")
     call = f"cynccl.{function.name}({', '.join(passed)})"
     if function.result == "ncclResult_t":

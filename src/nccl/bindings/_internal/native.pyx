@@ -144,7 +144,7 @@ cdef void* address_of(object memory) except? NULL:
         return NULL
     # NumPy's integers export a buffer and its arrays have __index__, so ask about a length.
     if hasattr(memory, "__index__") and not hasattr(memory, "__len__"):
-        return <void*><intptr_t>memory
+        return <void*><Py_ssize_t>memory
     PyObject_GetBuffer(memory, &view, PyBUF_ANY_CONTIGUOUS)
     cdef void* address = view.buf
     PyBuffer_Release(&view)
