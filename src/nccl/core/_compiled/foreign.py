@@ -90,9 +90,16 @@ def as_ndarray(array: Any, name: str) -> np.ndarray[Any, Any] | None:
     try:
         if hasattr(array, "__dlpack__") or hasattr(array, "__cuda_array_interface__"):
             return None
-        if hasattr(array, "__array_interface__"):
-            return np.asarray(array)
-        return np.asarray(memoryview(array))
+        interface = getattr(array, "__array_interface__", None)
+        if interface is None:
+            return np.asarray(memoryview(array))
+        # NumPy would ignore a mask, and may put new memory in place of a null pointer.
+        if interface.get("mask") is not None:
+            raise ValueError("it has a mask, which would be lost")
+        data = interface.get("data")
+        if isinstance(data, tuple) and not data[0] and all(interface["shape"]):
+            raise ValueError("its data pointer is null")
+        return np.asarray(array)
     except Exception as error:
         raise refusals.not_an_array(name, array, error) from None
 
