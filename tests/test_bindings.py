@@ -203,8 +203,8 @@ def test_short_or_null_struct_argument_is_an_error_not_a_crash():
             b.comm_init_rank(1, bad, 0)
     with pytest.raises((b.NCCLError, ValueError)):
         b.comm_init_all(2, [0])
-    with pytest.raises((TypeError, ValueError)):
-        b.comm_init_rank_config(1, b.UniqueId(), 0, b.SimInfo())
+    with pytest.raises((b.NCCLError, TypeError)):
+        b.comm_init_rank_config(1, b.get_unique_id(), 0, b.SimInfo())
 
 
 def test_errors(comm):

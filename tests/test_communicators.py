@@ -43,7 +43,7 @@ def test_subclass_gets_its_own_type():
 @pytest.mark.parametrize(("nranks", "rank"), [(0, 0), (-1, 0), (2, 2), (2, -1), (2**32 + 1, 0)])
 def test_impossible_rank_or_size(nranks, rank):
     with refused("rank"):
-        nc.Communicator.init(nranks, rank, nc.UniqueId())
+        nc.Communicator.init(nranks, rank, nc.get_unique_id())
 
 
 @pytest.mark.parametrize("bad", [None, "id", [], [None]], ids=repr)
@@ -314,7 +314,7 @@ def test_borrowed_handle_works_and_is_not_closed_by_collection():
 
 
 def test_handle_from_the_bindings_can_be_wrapped_and_destroyed():
-    handle = bindings.comm_init_rank(1, bindings.get_unique_id().ptr, 0)
+    handle = bindings.comm_init_rank(1, bindings.get_unique_id(), 0)
     comm = nc.Communicator(ptr=handle)
     assert_works(comm)
     comm.destroy()

@@ -162,7 +162,8 @@ class Session:
             nc.group_end()
         else:
             getattr(comm, name)()
-            assert not (name in ("destroy", "abort") and comm.is_valid)
+            if name == "abort" or (name == "destroy" and not self.depth):  # A group defers that.
+                assert not comm.is_valid
 
 
 @seeded(on_host=300, on_a_gpu=4)
@@ -176,7 +177,7 @@ def test_any_order_of_calls_is_right_or_raises(steps):
             *steps,
             *[("group_end", 0)] * sum(s == "group_start" for s, _ in steps),
         ]:
-            with contextlib.suppress(nc.NcclInvalid, NCCLError, RuntimeError):
+            with contextlib.suppress(nc.NcclInvalid, NCCLError, NotImplementedError):
                 session.step(name, index)
         for comm in session.comms:
             comm.abort()

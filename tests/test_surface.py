@@ -111,7 +111,9 @@ def differences(release):
 
 
 def covers(pattern, name):
-    """A pattern covers a name if it matches any run of its dotted parts."""
+    """Whether the pattern matches a run of the name's dotted parts; with `()`, the last ones."""
+    if pattern.endswith("()"):
+        return fnmatch.fnmatchcase(name, f"*.{pattern.removesuffix('()')}")
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
@@ -162,12 +164,13 @@ def test_bindings_package_offers_everything_in_its_nccl_module():
 def test_star_import_gives_upstream_names():
     import nccl.core
 
+    excused = exceptions()
     wanted = {
         name.removeprefix("nccl.core.")
         for release in RELEASES
         for name in recorded(release)
         if name.count(".") == 2 and name.startswith("nccl.core.")
-        if name not in differences(release)
+        if not any(covers(pattern, name) for pattern in excused)
     }
     submodules = {found.name for found in pkgutil.iter_modules(nccl.core.__path__)}
     assert wanted - submodules - set(nccl.core.__all__) == set()

@@ -174,7 +174,7 @@ def test_failed_communicator_can_be_destroyed(mem):
         "comm.destroy()",
         "comm.abort()",
         "op.close(); registration.close(); del comm; gc.collect()",
-        "pytest.raises(nc.NcclInvalid, comm.allreduce, buffer, buffer, nc.SUM).match('fork')",
+        "with refused('fork'): comm.allreduce(buffer, buffer, nc.SUM)",
     ],
     ids=["exit", "destroy", "abort", "collect", "allreduce"],
 )
@@ -182,7 +182,8 @@ def test_forked_child_cannot_damage_the_communicator(misdeed):
     source = (
         JOIN
         + f"""
-import gc, os, pytest
+import gc, os
+from support.checks import refused
 buffer = mem.full(1, 1)
 op, registration = comm.create_pre_mul_sum(2.0, nc.FLOAT32), comm.register_buffer(buffer)
 if (child := os.fork()) == 0:

@@ -21,7 +21,7 @@ NAMES_BY_CODE = (
 )
 
 
-@pytest.mark.parametrize(("code", "name"), enumerate(NAMES_BY_CODE))
+@pytest.mark.parametrize(("code", "name"), list(enumerate(NAMES_BY_CODE)))
 def test_data_type(code, name):
     dtype, datatype = dtype_named(name), nc.NcclDataType(code)
     assert datatype is nc.NcclDataType(dtype) is nc.NcclDataType.from_numpy_dtype(dtype)

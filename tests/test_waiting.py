@@ -86,7 +86,7 @@ def test_synchronize_times_out():
 @pytest.mark.parametrize("timeout", [-1, float("nan"), "soon"])
 def test_impossible_timeout_is_refused(comm, timeout):
     with pytest.raises(nc.NcclInvalid, match="timeout"):
-        nc.Communicator.init(1, 0, nc.UniqueId(), timeout=timeout)
+        nc.Communicator.init(1, 0, nc.get_unique_id(), timeout=timeout)
     with pytest.raises(nc.NcclInvalid, match="timeout"):
         comm.synchronize(timeout=timeout)
     assert_works(comm)

@@ -10,15 +10,16 @@ import importlib.util
 from typing import Any
 
 import numpy as np
-import pytest
 
-from support.machine import on_gpu
+from support.machine import on_gpu, skip
 
 
 def dtype_named(name: str) -> np.dtype:
     """A NumPy dtype, from ml_dtypes if need be. Skips the test if that is missing."""
     if name.startswith(("bfloat", "float8")):
-        return np.dtype(getattr(pytest.importorskip("ml_dtypes"), name))
+        if not importlib.util.find_spec("ml_dtypes"):
+            skip("ml_dtypes is not installed")
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
     return np.dtype(name)
 
 
@@ -149,4 +150,4 @@ def default_arrays() -> Arrays:
     for library in libraries():
         if library.installed():
             return library
-    pytest.skip("neither torch nor CuPy is installed")
+    skip("neither torch nor CuPy is installed")

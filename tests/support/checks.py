@@ -6,8 +6,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import pytest
-
 from support.arrays import default_arrays
 
 
@@ -16,11 +14,15 @@ def refused(*patterns: str) -> Iterator[None]:
     """Expect NcclInvalid, with each regular expression somewhere in its message."""
     from nccl.core import NcclInvalid
 
-    with pytest.raises(NcclInvalid) as caught:
+    try:
         yield
+    except NcclInvalid as error:
+        message = error.msg
+    else:
+        raise AssertionError("the call was not refused")
     for pattern in patterns:
-        if not re.search(pattern, caught.value.msg, re.IGNORECASE):
-            raise AssertionError(f"{pattern!r} is not in {caught.value.msg!r}")
+        if not re.search(pattern, message, re.IGNORECASE):
+            raise AssertionError(f"{pattern!r} is not in {message!r}")
 
 
 def settle(comm: Any) -> None:

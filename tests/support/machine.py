@@ -1,8 +1,13 @@
 """What the library under test is, and what it can do."""
 
 import os
+from typing import NoReturn
 
-import pytest
+
+def skip(reason: str) -> NoReturn:
+    import pytest  # Here, so that the many scripts that never skip start sooner.
+
+    pytest.skip(reason)
 
 
 def on_gpu() -> bool:
@@ -18,7 +23,7 @@ def require(*features: str) -> None:
 
     for feature in features:
         if not nccl.core.supports(feature):
-            pytest.skip(f"the loaded library lacks {feature}")
+            skip(f"the loaded library lacks {feature}")
 
 
 def under_mpirun() -> bool:

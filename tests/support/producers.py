@@ -1,7 +1,8 @@
 """Objects that offer one exchange protocol and nothing else, with fields a test can falsify."""
 
 import ctypes
-from typing import Any, ClassVar
+import weakref
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +18,9 @@ _CODES_BY_NAME = {
     "float8_e5m2fnuz": 13,
 }
 
-_Deleter = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_new_capsule = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
-)(("PyCapsule_New", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class _Tensor(ctypes.Structure):
@@ -38,8 +38,10 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Managed(ctypes.Structure):
-    _fields_ = (("tensor", _Tensor), ("context", ctypes.c_void_p), ("deleter", _Deleter))
+class _Carrier(np.ndarray):
+    """NumPy exports this, and so frees it when the consumer lets go. We rewrite the export."""
+
+    keeps: Any
 
 
 class _Versioned(ctypes.Structure):
@@ -47,7 +49,7 @@ class _Versioned(ctypes.Structure):
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
         ("context", ctypes.c_void_p),
-        ("deleter", _Deleter),
+        ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
         ("tensor", _Tensor),
     )
@@ -62,14 +64,11 @@ class DLPackProducer:
     DLPack 1.0. `streams` lists each `stream` it was asked for, and `released` counts deleter calls.
     """
 
-    # Like a real export, each stays valid until its deleter runs, even if the producer is dropped.
-    _exports: ClassVar[dict[int, tuple["DLPackProducer", Any]]] = {}
-
     def __init__(self, array: np.ndarray, *, versioned: bool = True, **fields: Any) -> None:
         dtype = array.dtype
         self.array, self.versioned = array, versioned
         self.streams: list[Any] = []
-        self.released = 0
+        self._carriers: list[weakref.ref[_Carrier]] = []
         self.fields: dict[str, Any] = {
             "data": array.ctypes.data,
             "device_type": CPU,
@@ -86,6 +85,10 @@ class DLPackProducer:
         assert set(fields) <= set(self.fields), f"unknown fields in {sorted(fields)}"
         self.fields.update(fields)
 
+    @property
+    def released(self) -> int:
+        return sum(carrier() is None for carrier in self._carriers)
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.fields["device_type"], self.fields["device_id"]
 
@@ -99,19 +102,18 @@ class DLPackProducer:
             if fields[name] is not None:
                 fields[name] = (ctypes.c_int64 * ndim)(*fields[name])
         tensor = _Tensor(ndim=ndim, **fields)
-        if newer.get("max_version"):
-            managed = _Versioned(major=major, deleter=_release, flags=flags, tensor=tensor)
-            name = b"dltensor_versioned"
+        carrier = _Carrier(1)
+        carrier.keeps = self.array, tensor
+        self._carriers.append(weakref.ref(carrier))
+        if newer.get("max_version") and np.lib.NumpyVersion(np.__version__) >= "2.1.0":
+            capsule = carrier.__dlpack__(max_version=(1, 0))
+            managed = _Versioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+            managed.major, managed.flags, managed.tensor = major, flags, tensor
         else:
-            managed, name = _Managed(tensor=tensor, deleter=_release), b"dltensor"
-        self._exports[ctypes.addressof(managed)] = self, (managed, tensor)
-        return _new_capsule(ctypes.addressof(managed), name, None)
-
-
-@_Deleter
-def _release(address: int) -> None:
-    producer, _ = DLPackProducer._exports.pop(address)
-    producer.released += 1
+            capsule = carrier.__dlpack__()
+            address = _capsule_pointer(capsule, b"dltensor")
+            ctypes.memmove(address, ctypes.byref(tensor), ctypes.sizeof(tensor))
+        return capsule
 
 
 class ArrayInterface:
