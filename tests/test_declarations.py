@@ -26,6 +26,7 @@ from support.declarations import (
 
 pytestmark = [
     pytest.mark.network,
+    pytest.mark.slow,
     pytest.mark.timeout(900),
     pytest.mark.thread_unsafe(reason="the tests share a folder to compile in"),
 ]

@@ -16,7 +16,10 @@ from support.compiler import compile_library
 from support.rocm_machine import RCCL, Machine, build_standins
 from support.scripts import ROOT, environment
 
-pytestmark = pytest.mark.thread_unsafe(reason="each test changes its made-up machine")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.thread_unsafe(reason="each test changes its made-up machine"),
+]
 
 SITE = Machine.SITE
 

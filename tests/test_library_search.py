@@ -9,7 +9,10 @@ import pytest
 from support.compiler import compile_library
 from support.rocm_machine import HIP, RCCL, Machine, build_standins
 
-pytestmark = pytest.mark.thread_unsafe(reason="each test changes its made-up machine")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.thread_unsafe(reason="each test changes its made-up machine"),
+]
 
 SITE = Machine.SITE
 

@@ -10,7 +10,7 @@ from support import profiles
 from support.compiler import c_compiler, compile_library
 from support.scripts import ROOT, run_script
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.slow]
 
 RELEASES = list(profiles.releases())
 

@@ -74,6 +74,7 @@ class Machine:
         self.env: dict[str, object] = {
             **{name: None for name in os.environ if name.startswith(_OUR_VARIABLES)},
             "HOME": self.root / "home",
+            "OPENBLAS_NUM_THREADS": 1,  # NumPy imports faster.
             "STANDIN_ROOT": self.root,
             "STANDIN_RCCL": 22707,
             "STANDIN_HIP": 70253211,
