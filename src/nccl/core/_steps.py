@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from nccl import _runtime, bindings
+from nccl._errors import NCCLError
 from nccl.bindings import Result
 from nccl.bindings._internal import native, symbols
 from nccl.core._compiled.base import defer_step
@@ -73,9 +74,13 @@ class Step:
                 self.child.parent = self.link
             if self.seconds is not None:
                 waiting.deadline = time.monotonic() + self.seconds, self.seconds, self.awaited
-        elif self.child and self.child.handle and self.child.status() == Result.Success:
-            self.child.ask_identity()
-            self.child.ready = True
+        elif self.child and self.child.handle:
+            status = self.child.status()
+            # A quick peer may have failed it already; its rank is still needed, as for shrink.
+            if status != Result.InProgress:
+                with suppress(NCCLError):
+                    self.child.ask_identity()
+            self.child.ready = status == Result.Success and self.child.identified
         if self.link and not self.link.blocking:
             self.link.deadline = waiting.deadline
 
