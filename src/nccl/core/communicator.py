@@ -130,9 +130,11 @@ class Communicator(Collectives, Uneven, Creation, Bootstrap, Registration, Prope
 
         def finished() -> bool:
             nonlocal handle
-            link.raise_for(status := link.poll())
-            if status == Result.InProgress:
-                return False
+            # On the host, calls that succeeded are complete, whatever became of a peer since.
+            if on_gpu or not link.ready:
+                link.raise_for(status := link.poll())
+                if status == Result.InProgress:
+                    return False
             if handle is None:
                 handle = stream_handle(link.identify(), stream)
             if not on_gpu:

@@ -87,4 +87,6 @@ cdef class LinkBase:
             self.ready = False
         elif status == c.ncclTimeout:
             self.expire()
+        else:
+            self.ready = False
         return 0
