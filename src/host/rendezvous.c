@@ -29,8 +29,8 @@ struct answer {
 struct join *join_create(struct comm *comm, struct comm *parent) {
     struct join *join = malloc(sizeof *join);
     if (!join) return NULL;
-    *join =
-        (struct join){.comm = comm, .parent = parent, .connection = -1, .listener = -1, .file = -1};
+    *join = (struct join){
+        .comm = comm, .parent = parent, .connection = -1, .claim = -1, .listener = -1, .file = -1};
     if (parent) comm_retain(parent);
     return join;
 }
@@ -121,7 +121,8 @@ static void enter_segment(struct join *join, int file, struct token serial) {
 
 static void become_host(struct join *join) {
     struct comm *comm = join->comm;
-    if (token_create(&join->serial)) comm_fail(comm, ncclSystemError, "%s", last_error());
+    if ((join->listener = socket_listen(comm->token, comm->rank)) < 0) fail_on_socket(comm, errno);
+    else if (token_create(&join->serial)) comm_fail(comm, ncclSystemError, "%s", last_error());
     else if ((join->file = segment_create(comm->nranks)) < 0) fail_on_memory(comm, errno);
     else enter_segment(join, join->file, join->serial);
 }
@@ -144,14 +145,14 @@ static void ask_host(struct join *join) {
 
 static bool seek_host(struct join *join) {
     struct comm *comm = join->comm;
-    if ((join->connection = socket_connect(comm->token)) >= 0) {
+    if ((join->connection = socket_connect(comm->token, &join->host)) >= 0) {
         ask_host(join);
     } else if (errno != ECONNREFUSED && errno != EAGAIN) {
         fail_on_socket(comm, errno);
     } else if (join->duplicate) {
         if (seconds_now() < join->deadline) return false;
         fail_on_duplicate(comm, comm->rank);
-    } else if ((join->listener = socket_listen(comm->token)) >= 0) {
+    } else if ((join->claim = socket_claim_hosting(comm->token)) >= 0) {
         become_host(join);
     } else if (errno == EADDRINUSE) {
         return false;
@@ -161,27 +162,16 @@ static bool seek_host(struct join *join) {
     return true;
 }
 
-static ranks_t living_peers(const struct comm *comm) {
-    ranks_t living = 0;
-    FOR_EACH_RANK(peer, comm_peers(comm))
-        if (!lifeline_is_cut(comm->lifeline, comm->token, peer)) living |= only(peer);
-    return living;
-}
+static void inspect_parent(struct join *join);
 
 static void fail_on_lost_host(struct join *join) {
     struct comm *comm = join->comm;
-    if (join->duplicate) {
-        fail_on_duplicate(comm, comm->rank);
-        return;
-    }
-    /* A dying process closes its sockets one by one. */
-    ranks_t lost = 0;
-    for (int tries = 0; join->seen && !lost && tries < 20; tries++)
-        if (!(lost = join->seen & ~living_peers(comm))) poll(NULL, 0, 1);
+    if (join->duplicate) fail_on_duplicate(comm, comm->rank);
+    if (join->parent) inspect_parent(join); /* which may know why the host gave up */
     comm_fail(comm, ncclRemoteError,
-              "The communicator cannot form: %s died or gave up before admitting rank %d. Start "
-              "all ranks again with a new unique id.",
-              lost ? name_ranks(lost).text : "the first rank to arrive", comm->rank);
+              "The communicator cannot form: rank %d died or gave up before admitting rank %d. "
+              "Start all ranks again with a new unique id.",
+              join->host, comm->rank);
 }
 
 static bool read_answer(struct join *join) {
@@ -235,6 +225,7 @@ static bool all_admitted(const struct comm *comm) {
 
 static void stop_hosting(struct join *join) {
     descriptor_close(&join->listener);
+    descriptor_close(&join->claim);
     descriptor_close(&join->file);
     while (join->nguests) descriptor_close(&join->guests[--join->nguests]);
 }
@@ -313,31 +304,37 @@ enum progress join_advance(struct join *join) {
     return moved ? MOVED : STALLED;
 }
 
-/* A survivor that is shrinking to another set, of which this rank knows nothing; or -1. */
-static int find_dissenter(const struct join *join) {
+/* Looks for a survivor that is shrinking to a set of which this rank knows nothing. */
+static struct dispute find_dispute(const struct join *join) {
     struct comm *parent = join->parent;
-    int dissenter = -1;
+    struct dispute dispute = {0};
     process_lock();
     FOR_EACH_RANK(peer, join->members) {
-        ranks_t theirs = comm_member(parent, peer)->shrinking_to;
-        if ((theirs & only(parent->rank)) && !*comm_find(parent, SHRINK, theirs)) dissenter = peer;
+        const uint64_t abandoned = comm_member(parent, peer)->abandoned_child;
+        const ranks_t theirs = comm_member(parent, peer)->shrinking_to;
+        if ((theirs & only(parent->rank)) && !*comm_find(parent, SHRINK, theirs))
+            dispute = (struct dispute){peer, theirs, abandoned, seconds_now()};
     }
     process_unlock();
-    return dissenter;
+    return dispute;
 }
 
+/* A dispute is real if it lasts, or if the other side has given up on its shrink meanwhile. */
 static void inspect_dispute(struct join *join) {
-    struct comm *parent = join->parent;
-    int peer = find_dissenter(join);
-    if (peer < 0) join->disputed_since = 0;
-    else if (!join->disputed_since) join->disputed_since = seconds_now();
-    else if (seconds_now() - join->disputed_since > DISPUTE_SECONDS)
-        comm_fail_usage(
-            join->comm,
-            "Ranks disagree in CommShrink: rank %d excludes %s, but rank %d excludes "
-            "%s. Pass the same list on all remaining ranks.",
-            parent->rank, name_ranks(all_of(parent->nranks) & ~join->members).text, peer,
-            name_ranks(all_of(parent->nranks) & ~comm_member(parent, peer)->shrinking_to).text);
+    const struct comm *parent = join->parent;
+    const struct dispute old = join->dispute, now = find_dispute(join);
+    const bool lasts = old.survivors && now.survivors == old.survivors;
+    if (!lasts) join->dispute = now;
+    if (!old.survivors) return;
+    if (comm_member(parent, old.peer)->abandoned_child == old.abandoned_child &&
+        !(lasts && now.since - old.since > DISPUTE_SECONDS))
+        return;
+    const ranks_t all = all_of(parent->nranks);
+    comm_fail_usage(join->comm,
+                    "Ranks disagree in CommShrink: rank %d excludes %s, but rank %d excludes %s. "
+                    "Pass the same list on all remaining ranks.",
+                    parent->rank, name_ranks(all & ~join->members).text, old.peer,
+                    name_ranks(all & ~old.survivors).text);
 }
 
 static void inspect_parent(struct join *join) {
@@ -350,19 +347,18 @@ static void inspect_parent(struct join *join) {
         if (comm_member(parent, peer)->abandoned_child == comm->token.words[0])
             quitters |= only(peer);
     if (is_complete(join) || comm_failure(comm)) return;
+    if (join->shrinks) inspect_dispute(join);
 
     const char *call = join->shrinks ? "CommShrink" : "CommSplit";
     if (lost) {
         comm_fail(comm, ncclRemoteError,
                   "%s cannot finish: in the parent, %s. Shrink the parent without it.", call,
                   name_loss(parent, lost).text);
-    } else if (quitters && !join->disputed_since) {
+    } else if (quitters) {
         comm_fail(comm, ncclRemoteError,
                   "%s cannot finish: it failed on %s of the parent. See the "
                   "error there.",
                   call, name_ranks(quitters).text);
-    } else if (join->shrinks) {
-        inspect_dispute(join);
     }
 }
 
@@ -370,7 +366,6 @@ void join_inspect(struct join *join) {
     struct comm *comm = join->comm;
     if (comm->failure || join->stage == UNPLANNED) return;
     if (join->parent) inspect_parent(join);
-    if (join->stage == ASKING && !join->duplicate) join->seen |= living_peers(comm);
     if (join->stage != GATHERING) return;
 
     probe_peers(comm, comm_shared(comm)->admitted);

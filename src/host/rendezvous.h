@@ -1,10 +1,18 @@
 /* How ranks that share a token come to share a segment.
  *
- * Whichever rank binds the token's socket first is the host. It makes the segment and passes its
+ * Whichever rank claims the token first is the host. It makes the segment and passes its
  * descriptor to each of the others. The communicator is formed once all have mapped it. */
 #pragma once
 
 #include "op.h"
+
+/* A peer seen shrinking the same parent to other survivors. */
+struct dispute {
+    int peer;
+    ranks_t survivors; /* none if there is no dispute */
+    uint64_t abandoned_child;
+    double since;
+};
 
 struct join {
     struct comm *comm;
@@ -14,15 +22,14 @@ struct join {
     struct comm *parent; /* counted reference */
     ranks_t members;     /* as ranks of the parent */
     bool shrinks;
-    double disputed_since;
+    struct dispute dispute;
 
     bool duplicate;  /* another process holds this rank's lifeline */
     double deadline; /* for a duplicate to find the host, or for a failed host to tell others */
-    ranks_t seen;    /* whose lifelines existed while this rank awaited the host's answer */
-    int connection;  /* to the host */
+    int host, connection;
 
     /* The host's. */
-    int listener, file;
+    int claim, listener, file;
     struct token serial;
     int guests[MAX_RANKS]; /* connections on which no request has come yet */
     int nguests, answered;

@@ -9,19 +9,17 @@
 
 #include "process.h"
 
-/* In place of a rank: the address at which the ranks meet. */
-enum { MEETING_POINT = MAX_RANKS };
-
 union attachment {
     struct cmsghdr header;
     char space[CMSG_SPACE(sizeof(int))];
 };
 
-static socklen_t make_address(struct sockaddr_un *address, struct token token, int rank) {
+static socklen_t make_address(struct sockaddr_un *address, struct token token, const char *role,
+                              int rank) {
     *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    int length =
-        snprintf(address->sun_path + 1, sizeof address->sun_path - 1,
-                 "nccl4py-%016" PRIx64 "%016" PRIx64 "-%d", token.words[0], token.words[1], rank);
+    int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1,
+                          "nccl4py-%016" PRIx64 "%016" PRIx64 "-%s-%d", token.words[0],
+                          token.words[1], role, rank);
     return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
 }
 
@@ -32,37 +30,46 @@ static int open_socket(int type) {
     return fd;
 }
 
-static int open_bound(int type, struct token token, int rank) {
+static int open_bound(int type, struct token token, const char *role, int rank) {
     struct sockaddr_un address;
-    socklen_t length = make_address(&address, token, rank);
+    socklen_t length = make_address(&address, token, role, rank);
     int fd = open_socket(type);
     if (fd >= 0 && bind(fd, (struct sockaddr *)&address, length) != 0) descriptor_close(&fd);
     return fd;
 }
 
-static int connect_to(int fd, struct token token, int rank) {
+static int connect_to(int fd, struct token token, const char *role, int rank) {
     struct sockaddr_un address;
-    socklen_t length = make_address(&address, token, rank);
+    socklen_t length = make_address(&address, token, role, rank);
     return connect(fd, (struct sockaddr *)&address, length);
 }
 
-int lifeline_open(struct token token, int rank) { return open_bound(SOCK_DGRAM, token, rank); }
+int lifeline_open(struct token token, int rank) {
+    return open_bound(SOCK_DGRAM, token, "rank", rank);
+}
 
 /* A datagram socket can be connected again and again, so probing needs no further descriptor. */
 bool lifeline_is_cut(int own_lifeline, struct token token, int rank) {
-    return connect_to(own_lifeline, token, rank) != 0 && errno == ECONNREFUSED;
+    return connect_to(own_lifeline, token, "rank", rank) != 0 && errno == ECONNREFUSED;
 }
 
-int socket_listen(struct token token) {
-    int fd = open_bound(SOCK_SEQPACKET, token, MEETING_POINT);
+int socket_claim_hosting(struct token token) { return open_bound(SOCK_DGRAM, token, "claim", 0); }
+
+int socket_listen(struct token token, int rank) {
+    int fd = open_bound(SOCK_SEQPACKET, token, "host", rank);
     if (fd >= 0 && listen(fd, 2 * MAX_RANKS) != 0) descriptor_close(&fd);
     return fd;
 }
 
-int socket_connect(struct token token) {
+int socket_connect(struct token token, int *host) {
     int fd = open_socket(SOCK_SEQPACKET);
-    if (fd >= 0 && connect_to(fd, token, MEETING_POINT) != 0) descriptor_close(&fd);
-    return fd;
+    if (fd < 0) return -1;
+    for (*host = 0; *host < MAX_RANKS; ++*host) {
+        if (connect_to(fd, token, "host", *host) == 0) return fd;
+        if (errno != ECONNREFUSED) break;
+    }
+    descriptor_close(&fd);
+    return -1;
 }
 
 int socket_accept(int listener) {

@@ -10,8 +10,12 @@
 int lifeline_open(struct token token, int rank);
 bool lifeline_is_cut(int own_lifeline, struct token token, int rank);
 
-int socket_listen(struct token token);
-int socket_connect(struct token token);
+/* One caller at a time gets the claim; the others get EADDRINUSE. */
+int socket_claim_hosting(struct token token);
+
+/* The host's rank is part of its address, so a guest can name a host that dies before answering. */
+int socket_listen(struct token token, int rank);
+int socket_connect(struct token token, int *host);
 int socket_accept(int listener);
 bool socket_peer_is_this_user(int fd);
 
