@@ -1,0 +1,276 @@
+"""Who may join a communicator of the host backend, and what it takes from the machine."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import nccl.core as nc
+from nccl.bindings import NCCLError, Result
+from support.checks import assert_works
+from support.ranks import rank_scripts, run_rank_scripts, run_ranks, run_threads
+from support.scripts import environment, finish, read_line, run_script
+
+pytestmark = pytest.mark.host
+
+NOBODY = 65534
+
+
+def refusal(nranks, rank, unique_id):
+    """The message of an init that must fail, and not by its timeout."""
+    with pytest.raises(NCCLError) as caught:
+        nc.Communicator.init(nranks, rank, unique_id, timeout=20)
+    return str(caught.value)
+
+
+def forged(offset):
+    """An id with one byte changed, and a checksum (64-bit FNV-1a, at the end) to suit."""
+    content = bytearray(bytes(nc.get_unique_id())[:-8])
+    content[offset] ^= 1
+    checksum = 0xCBF29CE484222325
+    for byte in content:
+        checksum = (checksum ^ byte) * 0x100000001B3 % 2**64
+    return nc.UniqueId.from_bytes(content + checksum.to_bytes(8, sys.byteorder))
+
+
+@pytest.mark.parametrize("offset", [0, 40, 127])
+def test_damaged_id(offset):
+    content = bytearray(bytes(nc.get_unique_id()))
+    content[offset] ^= 1
+    assert "damaged" in refusal(2, 0, nc.UniqueId.from_bytes(content))
+
+
+@pytest.mark.parametrize(
+    ("offset", "origin"),
+    [(8, "version"), (12, "user"), (16, "machine"), (24, "network namespace")],
+)
+def test_id_from_elsewhere(offset, origin):
+    assert f"another {origin}" in refusal(2, 0, forged(offset))
+
+
+def test_more_than_64_ranks():
+    assert "1 to 64 ranks, not 65" in refusal(65, 0, nc.get_unique_id())
+
+
+@pytest.mark.parametrize("ranks", [(0, 0), (0, 1, 1), (0, 0, 2)], ids=str)
+def test_duplicate_rank_fails_everyone(ranks):
+    unique_id = nc.get_unique_id()
+
+    def join(index):
+        time.sleep(0.05 * index)
+        return refusal(len(ranks), ranks[index], unique_id)
+
+    for message in run_threads(len(ranks), join):
+        assert f"claim rank {ranks[1]}" in message
+
+
+def test_late_duplicate_leaves_the_communicator_alone():
+    unique_id = nc.get_unique_id()
+
+    def body(rank):
+        with nc.Communicator.init(2, rank, unique_id) as comm:
+            if rank == 0:
+                assert "claim rank 1" in refusal(2, 1, unique_id)
+            assert_works(comm)
+
+    run_threads(2, body)
+
+
+def test_ranks_that_disagree_on_the_size():
+    unique_id = nc.get_unique_id()
+    for message in run_threads(2, lambda rank: refusal(2 + rank, rank, unique_id)):
+        assert "nranks=2" in message and "nranks=3" in message
+
+
+def test_id_outlives_its_maker_and_holds_nothing():
+    made = run_script("""
+        import os
+        import nccl.core as nc
+
+        def held():
+            return [sorted(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
+
+        nc.backend()
+        before = held()
+        ids = {bytes(nc.get_unique_id()) for _ in range(100)}
+        assert len(ids) == 100 and held() == before
+        print(ids.pop().hex())
+    """)
+    unique_id = nc.UniqueId.from_bytes(bytes.fromhex(made.stdout))
+    run_threads(2, lambda rank: assert_works(nc.Communicator.init(2, rank, unique_id)))
+
+
+def test_another_user_gets_nothing_and_disturbs_nothing():
+    if os.geteuid() != 0:
+        pytest.skip("only root can run a process as another user")
+    first = "comm = nc.Communicator.init(2, 0, unique_id); assert_works(comm)"
+    second = f"""
+        import os, socket, struct
+        from nccl.bindings import NCCLError
+
+        def meeting_point():
+            name = "%016x%016x" % struct.unpack_from("2Q", bytes(unique_id), 32)
+            name = f"nccl4py-{{name}}-host-0"
+            with open("/proc/net/unix") as table:
+                return f"@{{name}}" in table.read() and f"\\0{{name}}"
+
+        while not meeting_point():
+            time.sleep(0.01)
+        time.sleep(0.05)
+        assert_works(nc.Communicator.init(1, 0, nc.get_unique_id()))  # Imports all that is needed.
+        try:
+            os.seteuid({NOBODY})
+        except OSError:
+            print("no other user")
+        else:
+            try:
+                nc.Communicator.init(2, 1, unique_id, timeout=20)
+            except NCCLError as error:
+                print("another user" in str(error))
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as direct:
+                direct.connect(meeting_point())
+                try:
+                    direct.send(struct.pack("4i", 1, 2, os.getpid(), 0))  # Asks to be rank 1.
+                    print(socket.recv_fds(direct, 1024, 1)[:2] == (b"", []))
+                except ConnectionError:
+                    print(True)
+            os.seteuid(0)
+        assert_works(nc.Communicator.init(2, 1, unique_id))
+    """
+    output = run_rank_scripts(first, second)[1]
+    if "no other user" in output:
+        pytest.skip("this user namespace has one user")
+    assert output.split() == ["True", "True"]
+
+
+def test_failed_allocation_is_an_error_on_every_rank():
+    source = """
+        import resource
+        from nccl.bindings import NCCLError
+
+        assert_works(nc.Communicator.init(1, 0, nc.get_unique_id()))
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (65536, limits[1]))
+        try:
+            nc.Communicator.init(nranks, rank, unique_id, timeout=20)
+        except NCCLError as error:
+            print(error.status, "KiB of shared memory" in str(error))
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert_works(nc.Communicator.init(1, 0, nc.get_unique_id()))
+    """
+    for output in run_rank_scripts(source, source):
+        status, explained = output.split()
+        assert int(status) in (Result.SystemError, Result.RemoteError) and explained == "True"
+
+
+def test_running_out_of_descriptors_is_an_error():
+    source = """
+        import os, resource
+        from nccl.bindings import NCCLError
+
+        assert_works(nc.Communicator.init(1, 0, nc.get_unique_id()))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        kept = []
+        try:
+            while True:
+                kept.append(nc.Communicator.init(1, 0, nc.get_unique_id()))
+        except NCCLError as error:
+            print(error.status, "ulimit" in str(error))
+        assert_works(kept[0])
+    """
+    assert run_rank_scripts(source) == [f"{Result.SystemError:d} True\n"]
+
+
+def test_full_dev_shm_does_not_matter():
+    private = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-ec"]
+    fill = "mount -t tmpfs -o size=4k none /dev/shm; head -c 4096 /dev/zero >/dev/shm/full"
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*private, fill], capture_output=True).returncode
+    ):
+        pytest.skip("cannot make a mount namespace here")
+    done = subprocess.run(
+        [*private, f'{fill}; exec "$0" -m nccl selftest -n 2', sys.executable],
+        env=environment(),
+        capture_output=True,
+        text=True,
+        timeout=90,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("nranks", "most_mib"), [(2, 2), (8, 16), (64, 40)])
+def test_shared_memory_is_bounded(nranks, most_mib):
+    done = run_script(
+        """
+        import sys
+        import numpy as np
+        import nccl.core as nc
+
+        def mapped():
+            spans = [row.split()[0] for row in open("/proc/self/maps") if "memfd:nccl4py" in row]
+            return sum(int(s.split("-")[1], 16) - int(s.split("-")[0], 16) for s in spans)
+
+        comms = nc.Communicator.init_all(int(sys.argv[1]))
+        buffers = [np.ones(2**23 // len(comms), np.float32) for _ in comms]
+        before = mapped()
+        with nc.group():
+            for comm, buffer in zip(comms, buffers):
+                comm.allreduce(buffer, buffer, nc.SUM)
+        assert all((buffer == len(comms)).all() for buffer in buffers) and mapped() == before
+        for comm in comms:
+            comm.destroy()
+        print(before, mapped())
+        """,
+        nranks,
+    )
+    during, after = map(int, done.stdout.split())
+    assert 0 < during <= most_mib * 2**20 and after == 0
+
+
+def test_64_processes():
+    source = """
+        import os
+        import numpy as np
+
+        for rank in range(nranks):
+            if os.fork() == 0:
+                comm = nc.Communicator.init(nranks, rank, unique_id)
+                assert_works(comm)
+                got = np.zeros(nranks, np.int32)
+                comm.alltoall(np.arange(nranks, dtype=np.int32) + 100 * rank, got)
+                os._exit(got.tolist() != [100 * peer + rank for peer in range(nranks)])
+        print(sum(os.wait()[1] == 0 for _ in range(nranks)))
+    """
+    assert run_rank_scripts(source, nranks=64, env={"OPENBLAS_NUM_THREADS": 1}) == ["64\n"]
+
+
+def test_waiting_rank_sleeps():
+    source = """
+        comm = nc.Communicator.init(nranks, rank, unique_id)
+        assert_works(comm)
+        start = time.thread_time()
+        time.sleep(rank)
+        assert_works(comm)
+        print(time.thread_time() - start)
+    """
+    with rank_scripts(source, source) as processes:
+        assert float(read_line(processes[0])) < 0.5  # Of the second that it waited.
+        finish(processes[1])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("count", [100, 100_000])
+def test_all_ranks_get_the_bits_of_a_sum_in_rank_order(dtype, count):
+    inputs = np.random.default_rng(0).normal(size=(5, count)).astype(dtype)
+
+    def body(comm):
+        comm.allreduce(values := inputs[comm.rank].copy(), values, nc.SUM)
+        return values.tobytes()
+
+    expected = sum(inputs.astype(np.promote_types(dtype, "float32"))).astype(dtype)
+    assert set(run_ranks(5, body)) == {expected.tobytes()}
