@@ -130,6 +130,7 @@ def test_handle_of_a_non_blocking_split_arrives_later():
         wait(parent)
         wait(child)
         child_rank = b.comm_user_rank(child)
+        time.sleep(0.2)  # The peer may still be finishing its half of the split.
         b.comm_abort(child)
         b.comm_abort(parent)
         return child_rank

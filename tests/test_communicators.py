@@ -147,7 +147,7 @@ def test_shrink_renumbers_the_rest(flag):
         try:
             assert_works(comm)
             if rank == 1:
-                return None
+                return comm.destroy()  # An abort could cut off data that its peers still await.
             with comm.shrink([1], flag=nc.CommShrinkFlag[flag]) as smaller:
                 assert_works(smaller)
                 return smaller.rank, smaller.nranks

@@ -64,12 +64,13 @@ def test_exception_after_a_peer_has_gone_keeps_its_traceback():
         + """
 def train():
     raise ZeroDivisionError("the original fault")
-input()
+input("joined\\n")
 with comm:
     train()
 """
     )
-    with rank_scripts(source, JOIN + "import os; os._exit(0)") as (survivor, quitter):
+    with rank_scripts(source, IDLE_PEER + "; import os; os._exit(0)") as (survivor, quitter):
+        read_line(survivor)
         finish(quitter)
         _, errors = survivor.communicate("\n", timeout=15)
     assert survivor.returncode == 1
