@@ -1,0 +1,215 @@
+"""`from_store`: any store, used again, with ranks that fail or never come."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+import nccl.core as nccl
+from nccl.core.bootstrap._channels import FolderStore
+from support.ranks import run_threads, start_ranks
+from support.scripts import read_line, start_script
+
+from_store = nccl.Communicator.from_store
+
+
+class NoneStore(dict):
+    """Gives None for a missing key, as Redis does."""
+
+    set = dict.__setitem__
+
+
+class RaisingStore(NoneStore):
+    get = dict.__getitem__
+
+
+class BlockingStore(NoneStore):
+    """Waits for a missing key, as torch's stores do."""
+
+    def __init__(self):
+        self.changed = threading.Condition()
+
+    def set(self, key, value):
+        with self.changed:
+            self[key] = value
+            self.changed.notify_all()
+
+    def get(self, key):
+        with self.changed:
+            self.changed.wait_for(lambda: key in self)
+            return self[key]
+
+
+@pytest.fixture(params=[NoneStore, RaisingStore, BlockingStore, FolderStore])
+def make_store(request, tmp_path):
+    if request.param is FolderStore:
+        return lambda: FolderStore(str(tmp_path), os.urandom(4).hex())
+    return request.param
+
+
+def sum_of_ranks(store, rank, nranks, mem):
+    with nccl.Communicator.from_store(store, rank, nranks, timeout=60) as comm:
+        values = mem.full(1, comm.rank + 1)
+        comm.allreduce(values, values, nccl.SUM)
+        comm.synchronize()
+        return mem.list(values)[0]
+
+
+def errors_of(nranks, body):
+    def caught(rank):
+        with pytest.raises(Exception) as raised:
+            body(rank)
+        return raised.value
+
+    return run_threads(nranks, caught)
+
+
+@pytest.mark.thread_unsafe(reason="one folder")
+def test_ranks_as_processes(tmp_path, mem):
+    def body(rank, nranks, _unique_id):
+        store = FolderStore(str(tmp_path))
+        return [sum_of_ranks(store, rank, nranks, mem) for _ in range(2)]
+
+    assert start_ranks(2, body, processes=True) == [[3, 3], [3, 3]]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("late", [0, 2])
+def test_a_used_store_never_gives_a_stale_id(make_store, mem, late):
+    store = make_store()
+
+    def body(rank):
+        first = sum_of_ranks(store, rank, 3, mem)
+        time.sleep(0.05 * (rank == late))  # Meanwhile the others see only the old keys.
+        return first, sum_of_ranks(store, rank, 3, mem)
+
+    assert run_threads(3, body) == [(6, 6)] * 3
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("lonely", [0, 1])
+def test_a_timeout_names_who_is_missing_and_spoils_nothing(make_store, mem, lonely):
+    store = make_store()
+    with pytest.raises(TimeoutError, match=rf"0\.1 s waiting for rank {1 - lonely} "):
+        from_store(store, lonely, 2, timeout=0.1)
+    assert run_threads(2, lambda rank: sum_of_ranks(store, rank, 2, mem)) == [3, 3]
+
+
+@pytest.mark.host
+def test_one_rank_s_timeout_releases_the_others():
+    store = NoneStore()
+    errors = errors_of(2, lambda rank: from_store(store, rank, 3, timeout=None if rank else 1))
+    assert all(isinstance(error, TimeoutError) and "rank 2 of 3" in str(error) for error in errors)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.parametrize("mistake", [{"config": "fast"}, {"timeout": -1}], ids=str)
+def test_a_failure_before_init_reaches_every_rank(culprit, mistake):
+    store = NoneStore()
+    errors = errors_of(3, lambda rank: from_store(store, rank, 3, **[{}, mistake][rank == culprit]))
+    own = errors.pop(culprit)
+    assert isinstance(own, nccl.NcclInvalid)
+    for error in errors:
+        assert isinstance(error, RuntimeError)
+        assert str(error).startswith(f"rank {culprit} failed during bootstrap: ")
+        assert str(own) in str(error)
+
+
+@pytest.mark.host
+def test_a_failure_inside_init_reaches_every_rank(make_store):
+    class Fragile(nccl.Communicator):
+        @classmethod
+        def init(cls, nranks, rank, *args, **kwargs):
+            if rank == 1:
+                raise MemoryError("made up")
+            return super().init(nranks, rank, *args, **kwargs)
+
+    store = make_store()
+    errors = errors_of(3, lambda rank: Fragile.from_store(store, rank, 3))
+    assert isinstance(errors[1], MemoryError)
+    assert any("rank 1 failed during bootstrap: MemoryError" in str(error) for error in errors)
+
+
+@pytest.mark.host
+def test_ranks_that_disagree_on_their_number():
+    store = NoneStore()
+    for error in errors_of(2, lambda rank: from_store(store, rank, 2 + rank)):
+        assert isinstance(error, nccl.NcclInvalid)
+        assert "rank 0 says 2 and rank 1 says 3" in str(error)
+
+
+@pytest.mark.host
+@pytest.mark.thread_unsafe(reason="patches os.uname")
+def test_the_host_backend_says_that_it_cannot_span_machines(monkeypatch):
+    here, store = threading.local(), NoneStore()
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", here.name, "", "", "")))
+
+    def body(rank):
+        here.name = f"node{rank}"
+        from_store(store, rank, 2)
+
+    for error in errors_of(2, body):
+        assert isinstance(error, nccl.NcclInvalid)
+        assert "cannot span more than one machine" in str(error)
+        assert "node0" in str(error) and "node1" in str(error)
+
+
+@pytest.mark.host
+def test_foreign_values_under_our_keys_are_ignored(mem):
+    store = NoneStore({"nccl4py/up/1": b"\xff\x00", "nccl4py/down/1": b"[1]"})
+    assert run_threads(2, lambda rank: sum_of_ranks(store, rank, 2, mem)) == [3, 3]
+
+
+def test_a_broken_store_s_error_is_raised():
+    class Broken(NoneStore):
+        def set(self, key, value):
+            raise ConnectionResetError("made up")
+
+    with pytest.raises(ConnectionResetError, match="made up"):
+        from_store(Broken(), 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("store", "rank", "nranks", "message"),
+    [
+        ({}, 0, 1, "set.*dict lacks"),
+        (NoneStore(), 2, 2, "rank=2 is out of range"),
+        (NoneStore(), -1, 2, "out of range"),
+        (NoneStore(), 0, 0, "nranks=0"),
+        (NoneStore(), "0", 1, "must be integers"),
+    ],
+)
+def test_bad_arguments(store, rank, nranks, message):
+    with pytest.raises(nccl.NcclInvalid, match=message):
+        from_store(store, rank, nranks)
+
+
+def test_ctrl_c_ends_a_wait_inside_the_store():
+    source = """
+    import signal, threading
+    import nccl.core
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    class Stuck:
+        def set(self, key, value):
+            pass
+
+        def get(self, key):
+            print("waiting")
+            threading.Event().wait()
+
+    nccl.core.Communicator.from_store(Stuck(), 1, 2)
+    """
+    with start_script(source) as process:
+        assert read_line(process) == "waiting"
+        process.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in process.communicate(timeout=30)[1]
+
+
+def test_from_torch_before_torch_is_initialised():
+    with pytest.raises(nccl.NcclInvalid, match="init_process_group"):
+        nccl.Communicator.from_torch()

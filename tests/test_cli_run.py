@@ -1,0 +1,144 @@
+"""`python -m nccl run`: arguments, exit statuses, signals, and nothing left behind."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import nccl
+from support.launchers import NCCL4PY, launch, launch_environment, run, write_script
+
+# Each rank starts a child, and prints both process ids and the folder it was given.
+LINGER = """
+    import os, signal, subprocess, sys, time
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    {before}
+    child = subprocess.Popen(["sleep", "100"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    folder = os.environ["NCCL4PY_RENDEZVOUS_DIR"]
+    os.write(1, f"{{os.getpid()}} {{child.pid}} {{folder}}\\n".encode())
+    time.sleep(100)
+"""
+
+
+def state(pid):
+    """A process's state letter. One that is gone counts as a zombie."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except OSError:
+        return "Z"
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def lingering_job(tmp_path, before="", grace=30):
+    """Gives the launcher and its ranks' ids, and checks afterwards that nothing is left."""
+    script = write_script(tmp_path, LINGER.format(before=before))
+    with subprocess.Popen(
+        [str(part) for part in (*run(2), "--grace", grace, script)],
+        env=launch_environment(),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+        # A suite that runs in the background inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as launcher:
+        try:
+            lines = [launcher.stdout.readline().split(maxsplit=2) for _ in range(2)]
+            yield launcher, [int(line[0]) for line in lines]
+            eventually(lambda: all(state(pid) == "Z" for line in lines for pid in line[:2]))
+            eventually(lambda: not os.path.exists(lines[0][2].strip()))
+        finally:
+            launcher.kill()
+
+
+def test_version_and_help():
+    assert launch(*NCCL4PY, "--version").stdout == f"nccl4py {nccl.__version__}\n"
+    text = launch(*NCCL4PY, "--help").stdout
+    assert all(command in text for command in ("selftest", "run", "bench", "doctor"))
+
+
+def test_arguments_and_input_reach_the_script_untouched(tmp_path):
+    source = """
+    import os, sys
+    line = (os.environ["NCCL4PY_RANK"], os.getenv("RANK"), sys.stdin.read(), sys.argv[1:])
+    os.write(1, f"{line}\\n".encode())
+    """
+    write_script(tmp_path, source)
+    arguments = ["-n", "7", "--", "--help", "$(echo a b); *", ""]
+    outer = {"RANK": 3, "WORLD_SIZE": 4}
+    for script in (["script.py"], ["-m", "script"]):
+        done = launch(*run(2), *script, *arguments, env=outer, input="typed", cwd=tmp_path)
+        expected = [("0", None, "typed", arguments), ("1", None, "", arguments)]
+        assert sorted(done.stdout.splitlines()) == [str(line) for line in expected]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-n", "0", "x.py"], "'0' is not a whole number of 1 or more"),
+        (["-n", "2"], "name the script"),
+        (["-n", "2", "missing.py"], "no such script: missing.py"),
+    ],
+)
+def test_usage_errors(arguments, message):
+    assert message in launch(*NCCL4PY, "run", *arguments, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("failure", "status", "message"),
+    [
+        ("sys.exit(7)", 7, "rank 1 exited with status 7"),
+        ("os.kill(os.getpid(), 9)", 137, "rank 1 was killed by signal 9"),
+    ],
+)
+def test_a_failing_rank_ends_the_rest(tmp_path, failure, status, message):
+    source = f"""
+    import os, signal, sys, time
+    if os.environ["NCCL4PY_RANK"] == "1":
+        {failure}
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    time.sleep(1000)
+    """
+    done = launch(*run(3), "--grace", "0.1", write_script(tmp_path, source), status=status)
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+def test_no_orphans_whatever_ends_the_launcher(tmp_path, number):
+    with lingering_job(tmp_path) as (launcher, _):
+        launcher.send_signal(number)
+        assert launcher.wait(20) == (-number if number == signal.SIGKILL else 128 + number)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=str)
+def test_ranks_get_the_signal_and_decide_the_status(tmp_path, number):
+    handler = f"signal.signal({int(number)}, lambda *_: sys.exit(42))"
+    with lingering_job(tmp_path, handler) as (launcher, _):
+        launcher.send_signal(number)
+        assert launcher.wait(20) == 42
+
+
+def test_ranks_that_ignore_the_signal_are_killed(tmp_path):
+    with lingering_job(tmp_path, "signal.signal(15, signal.SIG_IGN)", grace=0.1) as (launcher, _):
+        launcher.terminate()
+        assert launcher.wait(20) == 128 + signal.SIGTERM
+
+
+def test_ctrl_z_stops_the_ranks_too(tmp_path):
+    with lingering_job(tmp_path) as (launcher, ranks):
+        launcher.send_signal(signal.SIGTSTP)
+        eventually(lambda: all(state(pid) == "T" for pid in (launcher.pid, *ranks)))
+        launcher.send_signal(signal.SIGCONT)
+        eventually(lambda: all(state(pid) != "T" for pid in ranks))
+        launcher.terminate()

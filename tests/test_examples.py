@@ -1,0 +1,65 @@
+"""Every example runs as it is, on whichever library is loaded."""
+
+import shutil
+import sys
+
+import pytest
+
+import nccl.core as nccl
+from support import launchers
+from support.compiler import c_compiler
+from support.launchers import launch, require_modules, write_script
+from support.scripts import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.thread_unsafe(reason="shares one job's output")]
+
+EXAMPLES = ROOT / "examples"
+OUTPUTS = {
+    "allreduce.py": "sum over 3 ranks: [6.0, 6.0, 6.0, 6.0]",
+    "data_parallel.py": "3 ranks match one process",
+    "state_dict.py": "rank 2 has the trainer's 9 tensors of 5 dtypes",
+    "expert_routing.py": "10 tokens came back from 3 experts",
+    "shrink.py": "3 ranks before, 2 after",  # Last, since a rank dies in it.
+}
+IN_TURN = """
+    import runpy, sys
+    for path in sys.argv[1:]:
+        runpy.run_path(path, run_name="__main__")
+        sys.stdout.flush()
+"""
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """One job runs them in turn, since starting torch takes longer than all of them."""
+    require_modules("torch")
+    paths = [EXAMPLES / name for name in OUTPUTS if name != "shrink.py" or nccl.supports("shrink")]
+    script = write_script(tmp_path_factory.mktemp("examples"), IN_TURN)
+    return launch(*launchers.run(3), script, *paths)
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_example(job, name):
+    if name == "shrink.py" and not nccl.supports("shrink"):
+        pytest.skip("the loaded library lacks shrink")
+    assert OUTPUTS[name] in job.stdout.splitlines()
+
+
+def test_halo_exchange_under_mpirun():
+    require_modules("torch")
+    done = launch(*launchers.mpirun(2, "-m", "mpi4py"), EXAMPLES / "halo_exchange.py")
+    assert "10 steps on 2 ranks match the whole grid" in done.stdout
+
+
+def test_cython_against_the_installed_declarations(tmp_path):
+    require_modules("torch", "Cython", "setuptools")
+    c_compiler()
+    folder = shutil.copytree(EXAMPLES / "cython", tmp_path / "example")
+    cythonize = [sys.executable, "-m", "Cython.Build.Cythonize", "-i", "total.pyx"]
+    launch(*cythonize, cwd=folder, env={"CFLAGS": "-O0"})
+    done = launch(*launchers.run(2), folder / "main.py")
+    assert "sum from Cython: [3.0, 3.0, 3.0, 3.0]" in done.stdout
+
+
+def test_no_example_is_left_out():
+    assert {path.name for path in EXAMPLES.glob("*.py")} == {*OUTPUTS, "halo_exchange.py"}
