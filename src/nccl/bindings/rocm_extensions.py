@@ -21,7 +21,7 @@ def all_reduce_with_bias(
     stream: int,
     acc: int,
 ) -> None:
-    """All-reduce, then add the `count` elements at `acc` to the result."""
+    """All-reduce, then join the `count` elements at `acc` to the result: for a sum, add them."""
     calls.all_reduce_with_bias(sendbuff, recvbuff, count, datatype, op, comm, stream, acc)
 
 

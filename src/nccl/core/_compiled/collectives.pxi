@@ -91,9 +91,10 @@ cdef class Collectives:
         reduce_to(link, sendbuf, recvbuf, op, to, stream, config)
 
     def allreduce_with_bias(self, sendbuf, recvbuf, bias, op, *, stream=None):
-        """`allreduce`, with `bias` added to the result in the same pass.
+        """`allreduce`, with `bias` joined to the result in the same pass.
 
-        Only RCCL has it, from ROCm 7.1 and on some GPUs: see `supports("allreduce_with_bias")`.
+        PROD, MAX and MIN join it by their own operation, and the other reductions add it. RCCL
+        has it from ROCm 7.1, on some GPUs: see `supports("allreduce_with_bias")`.
         """
         cdef LinkBase link = self.usable()
         cdef Call call
