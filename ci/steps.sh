@@ -1,4 +1,4 @@
-# Shared by ci/test, ci/gpu-test and .ci/run, which source it from the top of the checkout.
+# Shared by ci/test, ci/gpu-test, ci/docs and .ci/run, which source it from the top of the checkout.
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

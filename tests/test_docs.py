@@ -1,0 +1,226 @@
+"""The manual's samples run, its lists match the source, and `help()` has something to say."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import json
+import os
+import pkgutil
+import pydoc
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+from typing import NamedTuple
+
+import pytest
+
+import nccl.core
+from support.scripts import ROOT, environment
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^( *)```(?:python3?|py)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+NEEDS_GPU, NEEDS_MPIRUN = "# Needs a GPU.", "# Needs mpirun."
+
+# Many samples share one launch, since starting the ranks costs more than running them.
+RUNNER = """
+import json, os, sys
+
+for place, source in json.loads(sys.argv[1]):
+    page, line = place.split(":")
+    exec(compile("\\n" * int(line) + source, page, "exec"), {"__name__": "__main__"})
+    sys.stdout.flush()
+    os.write(1, f"<ran {place}>\\n".encode())
+"""
+
+
+class Sample(NamedTuple):
+    place: str
+    source: str
+
+    @property
+    def needs(self):
+        first = self.source.partition("\n")[0]
+        return first if first.startswith("# Needs") else None
+
+    def uses(self, module):
+        return bool(re.search(rf"^ *(import|from) {module}\b", self.source, re.MULTILINE))
+
+
+def samples_of(page):
+    text = page.read_text(encoding="utf-8")
+    for found in FENCE.finditer(text):
+        line = text.count("\n", 0, found.start()) + 1
+        yield Sample(f"{page.relative_to(ROOT)}:{line}", textwrap.dedent(found[2]))
+
+
+SAMPLES = [sample for page in PAGES for sample in samples_of(page)]
+RUN = [sys.executable, "-m", "nccl", "run", "-n", "2"]
+ON_HOST = {"NCCL4PY_BACKEND": "host"}
+
+
+def run_samples(samples, launcher, variables, folder):
+    assert samples
+    (folder / "runner.py").write_text(RUNNER)
+    done = subprocess.run(
+        [*launcher, "runner.py", json.dumps(samples)],
+        env=environment({"NCCL4PY_TIMEOUT": 60, **variables}),
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=110,
+    )
+    unfinished = [place for place, _ in samples if done.stdout.count(f"<ran {place}>") != 2]
+    assert not unfinished, f"the sample at {unfinished[0]} failed\n{done.stderr}"
+    assert done.returncode == 0, done.stderr
+
+
+def test_every_sample_has_a_test_that_runs_it():
+    assert {sample.needs for sample in SAMPLES} <= {None, NEEDS_GPU, NEEDS_MPIRUN}
+
+
+def test_a_sample_that_fails_on_one_rank_is_named(tmp_path):
+    failing = "import os\nassert os.environ['NCCL4PY_RANK'] == '0'"
+    with pytest.raises(AssertionError, match=r"sample at bad\.md:7 failed"):
+        run_samples([Sample("bad.md:7", failing)], RUN, ON_HOST, tmp_path)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("with_torch", [False, True], ids=["plain", "torch"])
+def test_samples_run_on_the_host_backend(with_torch, tmp_path):
+    if with_torch and not importlib.util.find_spec("torch"):
+        pytest.skip("torch is not installed")
+    samples = [each for each in SAMPLES if not each.needs and each.uses("torch") == with_torch]
+    run_samples(samples, RUN, ON_HOST, tmp_path)
+
+
+@pytest.mark.host
+def test_samples_run_under_mpirun(tmp_path):
+    mpirun = shutil.which("mpirun", path=os.path.dirname(sys.executable)) or shutil.which("mpirun")
+    if not mpirun or not importlib.util.find_spec("mpi4py"):
+        pytest.skip("needs mpirun and mpi4py")
+    # Open MPI would refuse root, and a machine with one core.
+    allowances = {
+        "OMPI_ALLOW_RUN_AS_ROOT": 1,
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+        "OMPI_MCA_rmaps_base_oversubscribe": 1,
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    }
+    launcher = [mpirun, "-np", "2", sys.executable, "-m", "mpi4py"]
+    samples = [each for each in SAMPLES if each.needs == NEEDS_MPIRUN]
+    run_samples(samples, launcher, ON_HOST | allowances, tmp_path)
+
+
+@pytest.mark.gpu
+def test_samples_run_on_a_gpu(tmp_path):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("torch is not installed")
+    samples = [
+        each
+        for each in SAMPLES
+        if each.needs == NEEDS_GPU or not (each.needs or each.uses("numpy"))
+        if importlib.util.find_spec("hip") or not each.uses("cuda")
+    ]
+    run_samples(samples, [*RUN, "--share-gpu"], {}, tmp_path)
+
+
+# The source's other single words in capitals are values and placeholders.
+VARIABLE = re.compile(r"[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+|RANK|ENVIRONMENT")
+
+
+def variables_in_source():
+    """Every string that looks like one, since many names reach os.environ through a table or a helper."""
+    names = set()
+    for path in (ROOT / "src").rglob("*"):
+        if path.suffix == ".py":
+            source = path.read_text(encoding="utf-8")
+            tree = ast.parse(re.sub(r"^__all__ = \[[^]]*\]", "", source, flags=re.MULTILINE))
+            strings = (each.value for each in ast.walk(tree) if isinstance(each, ast.Constant))
+            names.update(each for each in strings if isinstance(each, str))
+        elif path.suffix in (".pyx", ".pxi") or path.match("host/*.[ch]"):
+            reads = r'(?:getenv\(|environ(?:\[|\.get\())"(\w+)"'
+            names.update(re.findall(reads, path.read_text(encoding="utf-8")))
+    return {name for name in names if VARIABLE.fullmatch(name)}
+
+
+def test_environment_page_lists_the_variables_of_the_source():
+    page = (ROOT / "docs" / "environment.md").read_text(encoding="utf-8")
+    listed = set(re.findall(rf"`({VARIABLE.pattern})`", page)) - {"RTLD_DEEPBIND"}
+    assert listed == variables_in_source()
+
+
+def public_modules():
+    names = ["nccl"]
+    for package in (nccl.core, nccl.bindings):
+        found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+        names += [package.__name__, *(each.name for each in found if "._" not in each.name)]
+    # cynccl is for cimport, and has no Python names.
+    return [importlib.import_module(name) for name in names if not name.endswith(".cynccl")]
+
+
+def public_objects():
+    """Each public module, function, class, method and property, by a name that it goes by."""
+    for module in public_modules():
+        yield module.__name__, module
+        for name in getattr(module, "__all__", ()):
+            value = getattr(module, name)
+            if inspect.isclass(value) or inspect.isroutine(value):
+                yield f"{module.__name__}.{name}", value
+            if inspect.isclass(value):
+                for member in filter(is_code, inspect.classify_class_attrs(value)):
+                    yield f"{module.__name__}.{name}.{member.name}", getattr(value, member.name)
+
+
+def is_code(member):
+    """Whether a class's member is a public method or property of ours, and not a field."""
+    return (
+        not member.name.startswith("_")
+        and member.defining_class.__module__.startswith("nccl.")
+        and (member.kind != "data" or inspect.isgetsetdescriptor(member.object))
+    )
+
+
+def test_the_reference_lists_every_name_of_core():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"(?::: |`)(?:[\w.]+\.)?(\w+)", page))
+    constants = {*nccl.core.NcclDataType.__members__, *nccl.core.NcclRedOp.__members__}
+    assert set(nccl.core.__all__) - listed - constants == {"__version__"}
+
+
+def test_every_public_name_has_a_docstring():
+    objects = dict(public_objects())
+    assert {"nccl.core.Communicator.allreduce", "nccl.bindings.Config.ptr"} <= set(objects)
+    # A dataclass or an enum with no docstring is given a stock one.
+    stock = re.compile(r"\w+\(.*\)|An enumeration\.|", re.DOTALL)
+    assert [name for name, each in objects.items() if stock.fullmatch(each.__doc__ or "")] == []
+
+
+def test_every_public_function_has_a_signature():
+    for name, each in public_objects():
+        if inspect.isroutine(each):
+            assert isinstance(inspect.signature(each), inspect.Signature), name
+
+
+@pytest.mark.parametrize(
+    ("function", "signature", "words"),
+    [
+        (
+            nccl.core.Communicator.reduce,
+            "reduce(self, sendbuf, recvbuf, op, root=None, *, stream=None, config=None)",
+            "into the root's `recvbuf`",
+        ),
+        (
+            nccl.bindings.all_reduce,
+            "all_reduce(sendbuff, recvbuff, count, datatype, op, comm, stream)",
+            "Calls `ncclAllReduce`",
+        ),
+    ],
+    ids=["core", "bindings"],
+)
+def test_help_shows_a_compiled_function(function, signature, words):
+    text = pydoc.render_doc(function, renderer=pydoc.plaintext)
+    assert signature in " ".join(text.split())
+    assert words in text
