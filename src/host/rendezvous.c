@@ -355,10 +355,11 @@ static void inspect_parent(struct join *join) {
                   "%s cannot finish: in the parent, %s. Shrink the parent without it.", call,
                   name_loss(parent, lost).text);
     } else if (quitters) {
-        comm_fail(comm, ncclRemoteError,
-                  "%s cannot finish: it failed on %s of the parent. See the "
-                  "error there.",
-                  call, name_ranks(quitters).text);
+        const struct member *quitter = comm_member(parent, lowest(quitters));
+        char reason[MESSAGE_SIZE] = "";
+        for (size_t i = 0; i < MESSAGE_SIZE - 1; i++) reason[i] = quitter->abandoned_because[i];
+        comm_fail(comm, ncclRemoteError, "%s failed on rank %d of the parent: %s", call,
+                  lowest(quitters), reason);
     }
 }
 
@@ -388,16 +389,21 @@ bool join_sleep(const struct join *join, double seconds) {
     return true;
 }
 
+static void tell_parent_of_failure(const struct join *join) {
+    struct member *member = comm_member(join->parent, join->parent->rank);
+    for (size_t i = 0; i < MESSAGE_SIZE; i++)
+        member->abandoned_because[i] = join->comm->failure_text[i];
+    member->abandoned_child = join->comm->token.words[0];
+}
+
 void join_finish(struct join *join) {
     struct comm *comm = join->comm, *parent = join->parent;
+    /* First, so that a guest whose connection closes finds the reason. */
+    if (comm->failure && parent) tell_parent_of_failure(join);
     stop_hosting(join);
     descriptor_close(&join->connection);
-    if (!comm->failure) {
-        comm->formed = true;
-    } else {
-        descriptor_close(&comm->lifeline);
-        if (parent) comm_member(parent, parent->rank)->abandoned_child = comm->token.words[0];
-    }
+    if (comm->failure) descriptor_close(&comm->lifeline);
+    else comm->formed = true;
     if (join->shrinks) {
         ranks_t own = join->members;
         atomic_compare_exchange_strong(&comm_member(parent, parent->rank)->shrinking_to, &own, 0);

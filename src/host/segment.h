@@ -29,7 +29,8 @@ struct member {
 
     /* For ranks that are forming a child of this communicator and have no other way to talk. */
     _Atomic ranks_t shrinking_to;
-    _Atomic uint64_t abandoned_child;
+    _Atomic uint64_t abandoned_child; /* the first word of its token */
+    _Atomic char abandoned_because[MESSAGE_SIZE];
 
     /* Written once, before `failed_by` names this rank. */
     ncclResult_t failure_code;
