@@ -132,7 +132,7 @@ VARIABLE = re.compile(r"[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+|RANK|ENVIRONMENT")
 
 
 def variables_in_source():
-    """Every string that looks like one, since many names reach os.environ through a table or a helper."""
+    """Every string that looks like one, since many reach os.environ through a table."""
     names = set()
     for path in (ROOT / "src").rglob("*"):
         if path.suffix == ".py":
