@@ -43,7 +43,7 @@ requirements:
     - pip
     - setuptools >=77.0.3
   run:
-    - ${{ pin_compatible("python", lower_bound="x.x", upper_bound="x.x") }}
+    - python
     - numpy
     - packaging
     # AMD builds hip-python for neither aarch64 nor free-threaded Pythons.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import re
 import subprocess
 import tarfile
 import zipfile
@@ -15,6 +16,9 @@ from .steps import require
 
 # What conda-build puts in place of the prefix in text files.
 _NEUTRAL_PREFIX = "/opt/anaconda1anaconda2anaconda3"
+
+# conda-build spells out the Python version, which rattler-build leaves to the python_abi pin.
+_IMPLIED_PYTHON_RANGE = re.compile(r"^python >=3\.\d+(\.0)?,<3\.\d+\.0a0$")
 
 Files = dict[str, tuple[int, bytes]]  # the mode and the content of each path
 
@@ -81,7 +85,7 @@ def contents(package: Path) -> dict[str, set[str]]:
     index, exports = (json.loads(files[f"info/{n}.json"][1]) for n in ("index", "run_exports"))
     return {
         "files": {name for name in files if not name.startswith("info/")},
-        "dependencies": set(index["depends"]),
+        "dependencies": {_IMPLIED_PYTHON_RANGE.sub("python", spec) for spec in index["depends"]},
         "constraints": set(index["constrains"]),
         "run exports": set(exports["weak"]),
     }

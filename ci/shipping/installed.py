@@ -51,6 +51,7 @@ def selftest(step: Step, prefix: Path, release: Release, compiler: str | Path = 
     build = [prefix / "bin/python", "-I", _SUPPORT / "profiles.py", release.name, step.scratch]
     profile = step.run(*build, env={"CC": compiler}).splitlines()[-1]
     command = [prefix / "bin/nccl4py", "selftest", "-n", "2"]
-    output = step.run(*command, env={"NCCL_LIBRARY": profile}, timeout=_TIMEOUT)
+    env = {"NCCL_LIBRARY": profile, "OPENBLAS_NUM_THREADS": "1"}
+    output = step.run(*command, env=env, timeout=_TIMEOUT)
     require(profile in output, f"the selftest did not use {profile}")
     require("selftest passed" in output, "the selftest did not say that it passed")

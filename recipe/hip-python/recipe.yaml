@@ -39,7 +39,7 @@ requirements:
 tests:
   - python:
       imports:
-        - hip.hip
+        - ${{ "hip.hip" if match(rocm, "<10") else "rocm.bindings.hip" }}
       pip_check: true
 
 about:
