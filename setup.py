@@ -17,6 +17,10 @@ DIRECTIVES = {
     "auto_pickle": False,
     "annotation_typing": False,
     "cdivision": True,
+    # Built-in functions are the quickest to call, and this format keeps their signatures.
+    "binding": False,
+    "embedsignature": True,
+    "embedsignature.format": "clinic",
     "show_performance_hints": False,
 }
 

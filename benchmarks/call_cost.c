@@ -28,11 +28,14 @@ int group_loop(long groups, long pairs, group_fn* start, group_fn* end, transfer
     return status;
 }
 
-/* Callgrind counts the instructions inside this function. */
-int counted(void (*work)(void)) {
-    work();
-    return 0;
-}
+#if __has_include(<valgrind/callgrind.h>)
+#include <valgrind/callgrind.h>
 
-/* It writes the count out when this one is called. */
-void save_count(void) {}
+/* Has callgrind write the instructions of this work to its next file. */
+void counted(void (*work)(void)) {
+    CALLGRIND_START_INSTRUMENTATION;
+    CALLGRIND_ZERO_STATS;
+    work();
+    CALLGRIND_DUMP_STATS;
+}
+#endif

@@ -111,12 +111,11 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
 
 
 def count_instructions(contenders: list[Contender], loops: ctypes.CDLL, dumps: Path) -> Results:
-    """Under callgrind, which writes a numbered file at each call of `save_count`."""
+    """Under callgrind, which writes a numbered file for each call of `counted`."""
     results: Results = {case: {} for case in REPEATS}
     for number, (case, caller, run) in enumerate(contenders, 1):
         run(1)
         loops.counted(ctypes.CFUNCTYPE(None)(lambda run=run, case=case: run(REPEATS[case])))
-        loops.save_count()
         total = re.search(r"^totals: (\d+)", Path(f"{dumps}.{number}").read_text(), re.MULTILINE)
         assert total
         results[case][caller] = int(total[1]) / REPEATS[case]
@@ -169,7 +168,7 @@ def main() -> None:
         if options.instructions and not options.counts_in:
             dumps = f"{scratch}/counts"
             tool = ["valgrind", "-q", "--tool=callgrind", f"--callgrind-out-file={dumps}"]
-            tool += ["--collect-atstart=no", "--toggle-collect=counted", "--dump-before=save_count"]
+            tool.append("--instr-atstart=no")
             sys.exit(subprocess.call([*tool, sys.executable, *sys.argv, "--counts-in", dumps]))
         results = measure(options, Path(scratch))
     report(results, "instructions" if options.counts_in else "µs")

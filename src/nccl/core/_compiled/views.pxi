@@ -5,6 +5,19 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 
 import numpy
 
+ctypedef object (*PlainMethod)(object, void*)
+
+cdef extern from *:
+    """
+    /* The C function behind a built-in method that takes no arguments, or NULL. */
+    static void* plain_method_of(PyObject* method) {
+        if (!Py_IS_TYPE(method, &PyMethodDescr_Type)) return NULL;
+        PyMethodDef* definition = ((PyMethodDescrObject*)method)->d_method;
+        return definition->ml_flags == METH_NOARGS ? (void*)definition->ml_meth : NULL;
+    }
+    """
+    void* plain_method_of(object method)
+
 cdef enum:
     MAX_AXES = 64
     DLPACK_CODES = 32
@@ -115,7 +128,7 @@ cdef int measure(
 cdef object ndarray_type = numpy.ndarray
 # Frameworks are never imported here: these are learnt from the first array that shows up.
 cdef object tensor_type = None, parameter_type = None, cupy_type = None
-cdef object tensor_is_neg = None
+cdef PlainMethod tensor_is_neg = NULL
 cdef dlpack.ExchangeTable* torch_table = NULL
 
 
@@ -142,10 +155,8 @@ cdef int view_tensor(tensor, View* view, str name) except -1:
     if torch_table == NULL:
         view_older_tensor(tensor, view, name)
     else:
-        try:
-            borrow(tensor, &shown)
-        except Exception as error:
-            raise refusals.unusable_tensor(name, tensor, error) from None
+        if torch_table.borrow(<PyObject*>tensor, &shown) != 0:
+            explain_torch_error(tensor, name)
         view.ptr = shown.data + shown.byte_offset
         view.element = element_of_tensor(&shown, name)
         view.device = HOST if shown.device_type == DLPACK_CPU else shown.device_id
@@ -153,15 +164,21 @@ cdef int view_tensor(tensor, View* view, str name) except -1:
     if <size_t>view.ptr < SUSPECT_BELOW:
         foreign.check_storage(tensor, name)
     # The table passes lazily negated and conjugated views as if they were plain.
-    if tensor_is_neg(tensor) is True or (
-        (<Element>view.element).kind == COMPLEX and tensor.is_conj()
-    ):
+    negative = tensor.is_neg() if tensor_is_neg == NULL else tensor_is_neg(tensor, NULL)
+    if negative is True or ((<Element>view.element).kind == COMPLEX and tensor.is_conj()):
         raise refusals.lazy_view(name, tensor)
     return 0
 
 
-cdef inline int borrow(tensor, dlpack.Tensor* shown) except -1:
-    return -1 if torch_table.borrow(<PyObject*>tensor, shown) else 0
+cdef int pending_error() except -1:
+    return -1
+
+
+cdef int explain_torch_error(tensor, str name) except -1:
+    try:
+        return pending_error()
+    except Exception as error:
+        raise refusals.unusable_tensor(name, tensor, error) from None
 
 
 cdef int view_older_tensor(tensor, View* view, str name) except -1:
@@ -213,7 +230,7 @@ cdef int learn_torch(torch) except -1:
         table = <dlpack.ExchangeTable*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
         if table.major == 1 and table.borrow != NULL:
             torch_table = table
-    tensor_is_neg = torch.Tensor.is_neg
+    tensor_is_neg = <PlainMethod>plain_method_of(torch.Tensor.is_neg)
     parameter_type = torch.nn.Parameter
     tensor_type = torch.Tensor
     return 0
