@@ -88,6 +88,10 @@ class Link(LinkBase):
     def closed_error(self) -> NcclInvalid:
         return Closed(f"this communicator {self.why_closed}: create one with Communicator.init().")
 
+    def aborted_error(self, status: int) -> NCCLError:
+        """For a call that an abort has ended: the library itself may blame anything."""
+        return NCCLError(status, "The communicator was aborted while this call waited.")
+
     def may_get_handle(self) -> bool:
         """Whether the library may yet store a handle here."""
         parent = self.parent

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 
 from nccl import _runtime, bindings
 from nccl._errors import NCCLError
-from nccl.bindings import Result
+from nccl.bindings import NCCLError, Result
 from nccl.bindings._internal import native, symbols
 from nccl.core._compiled.base import defer_step
 from nccl.core._link import Link
@@ -172,5 +172,8 @@ def _supervise(steps: list[Step]) -> None:
                 link.close(why, abort=True)
         first.links[0].expire()
         raise
+    aborted = [link for step in steps for link in step.links if link.aborting]
+    if aborted and isinstance(worker.error, NCCLError):
+        raise aborted[0].aborted_error(worker.error.status)
     if worker.error:
         raise worker.error

@@ -10,6 +10,18 @@ ctypedef struct ThreadState:
     PyObject* interruption  # what ended a wait in the host backend, to be raised
 
 
+cdef extern from *:
+    """
+    #define atomic_add(place, n) __atomic_add_fetch(place, n, __ATOMIC_SEQ_CST)
+    #define atomic_read(place) __atomic_load_n(place, __ATOMIC_SEQ_CST)
+    """
+    int atomic_add(int* place, int n) noexcept nogil
+    int atomic_read(int* place) noexcept nogil
+
+
+# In all threads. While it is 0, a call need not pay for a look at its thread's state.
+cdef int open_groups
+
 cdef ThreadState* thread_state() noexcept nogil
 
 # For the stubs in cynccl.

@@ -103,6 +103,7 @@ cdef int group_started(int status) except? -42 nogil:
     if status != ncclSuccess:
         return failed(status)
     thread_state().depth += 1
+    atomic_add(&open_groups, 1)
     return status
 
 
@@ -119,6 +120,7 @@ cdef int group_ended(int status) except? -42 nogil:
     cdef ThreadState* state = thread_state()
     if state.depth > 0:
         state.depth -= 1
+        atomic_add(&open_groups, -1)
     if state.depth > 0 or state.batch == NULL:
         return failed(status)
     with gil:

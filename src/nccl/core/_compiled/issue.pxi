@@ -100,9 +100,11 @@ cdef int submit(
     if config is not None:
         config = collective_struct(config, SYMBOLS[<int>call.kind])
         call.extra = native.address_of(config)
-    cdef native.ThreadState* state = native.thread_state()
-    if state.depth:
-        return batch_of(state).add(state, link, call, sent, received, stream, config)
+    cdef native.ThreadState* state
+    if atomic_read(&native.open_groups):
+        state = native.thread_state()
+        if state.depth:
+            return batch_of(state).add(state, link, call, sent, received, stream, config)
     link.hold()
     try:
         with nogil:
@@ -110,11 +112,17 @@ cdef int submit(
     finally:
         link.release()
     if status != c.ncclSuccess:
-        try:
-            check_call(status, call)
-        finally:
-            link.note(status, (sent, received, stream, config))
+        unsuccessful(link, call, status, (sent, received, stream, config))
     return 0
+
+
+cdef int unsuccessful(LinkBase link, Call* call, int status, needed) except -1:
+    try:
+        if status != c.ncclInProgress and link.aborting:
+            raise link.aborted_error(status)
+        return check_call(status, call)
+    finally:
+        link.note(status, needed)
 
 
 @cython.final
@@ -213,6 +221,8 @@ cdef class Batch:
             link.release()
         if status != c.ncclSuccess:
             for link in self.held:
+                if status != c.ncclInProgress and link.aborting:
+                    self.error = link.aborted_error(status)
                 link.note(status, self.needed)
         if self.error is None and (status == c.ncclSuccess or status == c.ncclInProgress):
             if self.steps:

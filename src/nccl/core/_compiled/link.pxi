@@ -1,19 +1,13 @@
 # The state of one library communicator that every call reads.
 
-cdef extern from *:
-    """
-    #define atomic_add(place, n) __atomic_add_fetch(place, n, __ATOMIC_SEQ_CST)
-    #define atomic_read(place) __atomic_load_n(place, __ATOMIC_SEQ_CST)
-    """
-    int atomic_add(int* place, int n) noexcept nogil
-    int atomic_read(int* place) noexcept nogil
+from nccl.bindings._internal.native cimport atomic_add, atomic_read
 
 
 cdef class LinkBase:
     """A communicator's handle, with a count of the calls that are using it.
 
     `with link:` holds the handle, and nothing frees a handle that is held. The subclass gives
-    prepare(), closed_error(), expire(), fp8_kind() and custom_op().
+    prepare(), closed_error(), aborted_error(), expire(), fp8_kind() and custom_op().
     """
 
     cdef void* comm  # the library may write this late, and from another thread
