@@ -1,4 +1,7 @@
-"""How long `import nccl.core` takes once NumPy is loaded, beside NVIDIA's nccl4py."""
+"""How long `import nccl.core` takes once NumPy is loaded, beside NVIDIA's nccl4py.
+
+This package loads its modules when the first name is used, so that moment is timed too.
+"""
 
 import argparse
 import statistics
@@ -10,11 +13,17 @@ import time, numpy
 start = time.perf_counter()
 import nccl.core
 print(time.perf_counter() - start)
+nccl.core.Communicator
+print(time.perf_counter() - start)
 """
 
 
-def import_milliseconds(python: str) -> float:
-    return float(subprocess.check_output([python, "-I", "-c", PROGRAM])) * 1000
+STAGES = "import nccl.core", "and its first name"
+
+
+def milliseconds(python: str) -> list[float]:
+    output = subprocess.check_output([python, "-I", "-c", PROGRAM])
+    return [float(seconds) * 1000 for seconds in output.split()]
 
 
 def main() -> None:
@@ -23,9 +32,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15, help="the median is taken over these")
     options = parser.parse_args()
     pythons = sys.executable, options.upstream
-    rounds = [[import_milliseconds(python) for python in pythons] for _ in range(options.rounds)]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    print(f"this package {ours:.1f} ms, NVIDIA's {theirs:.1f} ms, ratio {theirs / ours:.1f}")
+    rounds = [[milliseconds(python) for python in pythons] for _ in range(options.rounds)]
+    for index, stage in enumerate(STAGES):
+        ours, theirs = (statistics.median(each[side][index] for each in rounds) for side in (0, 1))
+        print(f"{stage}: {ours:.1f} ms, NVIDIA's {theirs:.1f} ms, ratio {theirs / ours:.1f}")
 
 
 if __name__ == "__main__":

@@ -1,67 +1,41 @@
-"""Checked collectives on arrays: `Communicator`, and what goes with it."""
+"""Checked collectives on arrays: `Communicator`, and what goes with it.
+
+The modules load when the first name is used, so importing this costs a program next to nothing.
+"""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+import sys
+from types import ModuleType
 
-from nccl._errors import NCCLError
-from nccl._version import __version__
-from nccl.core import _device_api, communicator, resources, typing, utils
-from nccl.core._features import backend, features, supports
-from nccl.core.buffer import mem_alloc, mem_free
-from nccl.core.communicator import *  # noqa: F403
-from nccl.core.constants import (
-    CURRENT_STREAM,
-    NCCL_SPLIT_NOCOLOR,
-    CommShrinkFlag,
-    CommSuspendFlag,
-    CTAPolicy,
-    WindowFlag,
-)
-from nccl.core.encryption import NCCLEncryptionConfig, set_encryption
-from nccl.core.group import GroupSimInfo, group, group_end, group_simulate_end, group_start
-from nccl.core.params import dump_params, params
-from nccl.core.resources import *  # noqa: F403
-from nccl.core.typing import *  # noqa: F403
-from nccl.core.utils import *  # noqa: F403
-
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from nccl.core.interop import cupy, torch
+    from nccl.core._public import *  # noqa: F403
+else:
 
-__all__ = [
-    "CURRENT_STREAM",
-    "NCCL_SPLIT_NOCOLOR",
-    "CTAPolicy",
-    "CommShrinkFlag",
-    "CommSuspendFlag",
-    "GroupSimInfo",
-    "NCCLEncryptionConfig",
-    "NCCLError",
-    "WindowFlag",
-    "__version__",
-    "backend",
-    "cupy",
-    "dump_params",
-    "features",
-    "group",
-    "group_end",
-    "group_simulate_end",
-    "group_start",
-    "mem_alloc",
-    "mem_free",
-    "params",
-    "set_encryption",
-    "supports",
-    "torch",
-]
-__all__ += communicator.__all__
-__all__ += resources.__all__
-__all__ += typing.__all__
-__all__ += utils.__all__
+    def _load() -> None:
+        public = importlib.import_module("nccl.core._public")
+        device_api = importlib.import_module("nccl.core._device_api")
+        globals().update({name: getattr(public, name) for name in public.__all__})
+        globals().update(device_api.CLASSES, __all__=public.__all__)
+        sys.modules[__name__].__class__ = ModuleType
 
+    def __getattr__(name: str) -> object:
+        # The package's own modules ask for each other by name while they load.
+        if name in ("__all__", "__version__") or not name.startswith("_"):
+            _load()
+            if name in globals():
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-def __getattr__(name: str) -> Any:
-    if name in ("cupy", "torch"):
-        return importlib.import_module(f"nccl.core.interop.{name}")
-    if name in _device_api.CLASS_NAMES:
-        return globals().setdefault(name, _device_api.unsupported_class(name))
-    raise AttributeError(f"module 'nccl.core' has no attribute {name!r}")
+    def __dir__() -> list[str]:
+        _load()
+        return sorted(globals())
+
+    class _Unloaded(ModuleType):
+        def __setattr__(self, name: str, value: object) -> None:
+            # Importing a submodule binds its name here, and two share theirs with a public object.
+            if name in ("group", "params") and isinstance(value, ModuleType):
+                value = getattr(value, name)
+            super().__setattr__(name, value)
+
+    sys.modules[__name__].__class__ = _Unloaded

@@ -8,23 +8,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-CLASS_NAMES = frozenset(
-    {
-        "CftLeInfo",
-        "DevCommResource",
-        "GinBarrierHandle",
-        "GinBarrierRequirement",
-        "LLA2AHandle",
-        "LLA2ARequirement",
-        "LsaBarrierHandle",
-        "LsaBarrierRequirement",
-        "MultimemHandle",
-        "NCCLDevCommRequirements",
-        "NCCLTeam",
-        "NcclCftCap",
-        "NcclCftTeamMode",
-        "TeamRequirement",
-    }
+_CLASS_NAMES = (
+    "CftLeInfo",
+    "DevCommResource",
+    "GinBarrierHandle",
+    "GinBarrierRequirement",
+    "LLA2AHandle",
+    "LLA2ARequirement",
+    "LsaBarrierHandle",
+    "LsaBarrierRequirement",
+    "MultimemHandle",
+    "NCCLDevCommRequirements",
+    "NCCLTeam",
+    "NcclCftCap",
+    "NcclCftTeamMode",
+    "TeamRequirement",
 )
 
 
@@ -40,6 +38,9 @@ def unsupported_method(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def unsupported_class(name: str) -> type:
+def _unsupported_class(name: str) -> type:
     refuse = unsupported_method(name)
     return type(name, (), {"__init__": refuse, "__doc__": refuse.__doc__})
+
+
+CLASSES = {name: _unsupported_class(name) for name in _CLASS_NAMES}
