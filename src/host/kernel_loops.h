@@ -53,8 +53,8 @@ ELEMENT(f64, double);
 
 /* A NaN on either side wins, as in NumPy. */
 #define FLOATING(T)                                                                                \
-    COMBINE(max, T, (a > b) | (a != a) ? a : b)                                                    \
-    COMBINE(min, T, (a < b) | (a != a) ? a : b)                                                    \
+    COMBINE(max, T, ((a > b) | (a != a)) ? a : b)                                                  \
+    COMBINE(min, T, ((a < b) | (a != a)) ? a : b)                                                  \
     ARITHMETIC(T)                                                                                  \
     DIVIDE(T, T)
 
