@@ -147,18 +147,17 @@ class Root(Machine):
         command: tuple[str | Path, ...],
         env: Mapping[str, str] | None,
         *,
-        user: int = 0,
-        offline: bool = False,
+        confined: bool = False,
         check: bool = True,
     ) -> str:
         try:
             return self.step.run(
                 *_unshare(),
-                *["--net"] * offline,
-                *(SUPPORT / "enter", *self._place, f"{user}:{user}"),
+                *["--net"] * confined,
+                *(SUPPORT / "enter", *self._place, str(_NOBODY) if confined else ""),
                 *(f"{name}={value}" for name, value in (env or {}).items()),
                 *command,
-                env={"OFFLINE": "1" * offline},
+                env={"OFFLINE": "1" if confined else ""},
                 check=check,
             )
         except Failure as failure:
@@ -173,7 +172,7 @@ class Root(Machine):
     def _build(self, command: tuple[str | Path, ...], env: Mapping[str, str]) -> str:
         # As in mock: not as root, and with no network.
         self.step.run("chown", "-R", f"{_NOBODY}:{_NOBODY}", self.shared)
-        return self._enter(command, env, user=_NOBODY, offline=True)
+        return self._enter(command, env, confined=True)
 
 
 def _make_debian(step: Step, folder: Path) -> None:
