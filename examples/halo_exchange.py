@@ -1,6 +1,6 @@
 """Diffuse heat on a periodic grid that is split by rows, trading edge rows at each step.
 
-mpirun -np 2 python -m mpi4py examples/halo_exchange.py
+mpirun -np 2 python examples/halo_exchange.py
 """
 
 import torch

@@ -9,7 +9,7 @@ import nccl.core as nccl
 from nccl import _runtime
 from nccl.core.bootstrap import _launchers
 from support.launchers import launch_environment
-from support.scripts import start_script
+from support.scripts import run_script, start_script
 
 pytestmark = pytest.mark.thread_unsafe(reason="changes the environment")
 
@@ -139,6 +139,22 @@ def test_from_mpi_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with pytest.raises(ImportError, match="pip install mpi4py"):
         nccl.Communicator.from_mpi()
+
+
+def test_another_maker_s_mpi_is_not_started(tmp_path):
+    # A stand-in for an mpi4py on MPICH, which would end the process under Open MPI's mpirun.
+    (tmp_path / "mpi4py").mkdir()
+    (tmp_path / "mpi4py" / "__init__.py").write_text(
+        "def rc(**settings): vars(rc).update(settings)\nrc(initialize=True, finalize=None)"
+    )
+    (tmp_path / "mpi4py" / "MPI.py").write_text(
+        "from mpi4py import rc\nassert not rc.initialize\n"
+        "Is_initialized = lambda: False\nget_vendor = lambda: ('MPICH', (5, 0, 0))"
+    )
+    variables = dict(word.split("=") for word in OPEN_MPI.split())
+    source = "import nccl.core; nccl.core.Communicator.from_env()"
+    done = run_script(source, env=launch_environment(variables), cwd=tmp_path, check=False)
+    assert "mpi4py uses MPICH, not Open MPI" in done.stderr
 
 
 def test_two_slurm_steps_at_once_in_one_folder(tmp_path):

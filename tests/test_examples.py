@@ -47,7 +47,7 @@ def test_example(job, name):
 
 def test_halo_exchange_under_mpirun():
     require_modules("torch")
-    done = launch(*launchers.mpirun(2, "-m", "mpi4py"), EXAMPLES / "halo_exchange.py")
+    done = launch(*launchers.mpirun(2), EXAMPLES / "halo_exchange.py")
     assert "10 steps on 2 ranks match the whole grid" in done.stdout
 
 

@@ -105,6 +105,18 @@ def test_a_rank_that_exits_before_joining_is_not_awaited(tmp_path):
     assert "rank 1 exited without joining" in done.stderr
 
 
+def test_a_crash_under_mpirun_ends_the_job(tmp_path):
+    script = """
+    import time
+    import nccl.core
+
+    if nccl.core.Communicator.from_env().rank == 1:
+        raise ValueError("made up")
+    time.sleep(1000)
+    """
+    assert launch(*launchers.mpirun(2), write_script(tmp_path, script), status=None).returncode
+
+
 def test_commands_join_the_ranks_of_mpirun():
     done = launch(*launchers.mpirun(3, "-m", "nccl"), "selftest")
     assert done.stdout.count("selftest passed") == 1

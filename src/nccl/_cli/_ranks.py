@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 from collections.abc import Callable
 
 from nccl import _library, _runtime
 from nccl._cli._launch import launch
 from nccl._errors import NcclInvalid
 from nccl.core.bootstrap import _launchers
+from nccl.core.bootstrap._mpi import abort_mpi_at_exit
 
 _DEFAULT_TIMEOUT_SECONDS = 300
 
@@ -63,10 +63,7 @@ def _be_rank(args: argparse.Namespace, as_rank: Callable[[argparse.Namespace], i
     try:
         return as_rank(args)
     except BaseException:
-        if "mpi4py.MPI" in sys.modules:
-            from mpi4py.run import set_abort_status  # pyright: ignore
-
-            set_abort_status(1)  # MPI_Finalize would wait for ranks that wait for this one.
+        abort_mpi_at_exit()
         raise
 
 

@@ -96,7 +96,8 @@ def _series(args: argparse.Namespace) -> list[tuple[Element, str]]:
     if args.datatype == "all":
         elements = available_elements()
     else:
-        elements = [ELEMENTS[_TYPE_ALIASES.get(args.datatype, args.datatype)]]
+        name: str = args.datatype
+        elements = [ELEMENTS[_TYPE_ALIASES.get(name, name)]]
     if not COLLECTIVES[args.collective].reduces:
         return [(element, "") for element in elements]
     series = [(element, op) for element in elements for op in element.ops if args.op in (op, "all")]

@@ -1,4 +1,4 @@
-"""Passing a few bytes between ranks that have no communicator yet: by a store, or by MPI."""
+"""Passing a few bytes between ranks that have no communicator yet."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
-
-from nccl._errors import NcclInvalid
 
 T = TypeVar("T")
 Message = dict[str, Any]
@@ -270,69 +268,3 @@ class StoreChannel:
         if self._folder:
             self._folder.discard(f"nccl4py/up/{self._rank}")
             self._folder.discard(f"nccl4py/down/{self._rank}")
-
-
-# MPI cannot cancel a collective: what an unfinished one writes to must live as long as MPI does.
-_unfinished: list[object] = []
-
-
-class MpiChannel:
-    """An exchange by MPI's non-blocking calls, on a duplicate of the caller's communicator."""
-
-    _RECORD_BYTES = 2048
-
-    def __init__(self, comm: Any, deadline: Deadline) -> None:
-        self._deadline = deadline
-        deadline.awaited = f"all {comm.size} MPI ranks to join"
-        self._comm, request = comm.Idup()
-        self._idle = False
-        self._finish(request)
-
-    def _finish(self, request: Any, *buffers: object) -> None:
-        self._idle = False
-        try:
-            while not request.Test():
-                self._deadline.pause()
-        except BaseException:
-            _unfinished.append((self._comm, request, buffers))
-            raise
-        self._idle = True
-
-    def _pack(self, message: Message) -> bytes:
-        return json.dumps(message).encode().ljust(self._RECORD_BYTES)
-
-    def agree(self, report: Message, decide: Callable[[list[Message]], Message]) -> Message:
-        size = self._RECORD_BYTES
-        mine, everyone = self._pack(report), bytearray(size * self._comm.size)
-        self._finish(self._comm.Iallgather(mine, everyone), mine, everyone)
-        return decide([json.loads(everyone[i : i + size]) for i in range(0, len(everyone), size)])
-
-    def announce(self, failure: Message) -> None:
-        record = self._pack(failure)
-        for peer in range(self._comm.size):
-            if peer != self._comm.rank:
-                _unfinished.append((self._comm.Isend(record, peer), record))
-        self._idle = False
-
-    def check(self) -> None:
-        if self._comm.Iprobe():
-            record = bytearray(self._RECORD_BYTES)
-            self._comm.Recv(record)
-            self._idle = False  # More may follow, and must not reach a recycled communicator.
-            raise_if_failure(json.loads(record))
-
-    def close(self) -> None:
-        if self._idle:
-            self._comm.Free()
-
-
-def import_mpi() -> Any:
-    """mpi4py's MPI module, ready for use."""
-    try:
-        from mpi4py import MPI  # pyright: ignore
-    except (ImportError, RuntimeError) as error:  # RuntimeError: it found no MPI library.
-        cause = str(error).partition("\n")[0]
-        raise ImportError(f"mpi4py is not usable ({cause}): pip install mpi4py") from error
-    if not MPI.Is_initialized() or MPI.Is_finalized():
-        raise NcclInvalid("MPI is not running: make this call between MPI.Init and MPI.Finalize")
-    return MPI

@@ -11,7 +11,7 @@ import os
 import sys
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nccl import _library
@@ -24,14 +24,13 @@ from nccl.core.bootstrap._channels import (
     Deadline,
     FolderStore,
     Message,
-    MpiChannel,
     PeerFailure,
     StoreChannel,
     describe_failure,
-    import_mpi,
     raise_if_failure,
 )
 from nccl.core.bootstrap._launchers import FOLDER_VARIABLE, Placement
+from nccl.core.bootstrap._mpi import MpiChannel, import_mpi
 from nccl.core.utils import UniqueId, get_unique_id
 
 _CHECK_SECONDS = 0.25
@@ -128,7 +127,7 @@ def _join(
 
 
 @contextlib.contextmanager
-def _announcing(channel: Channel, rank: int) -> Any:
+def _announcing(channel: Channel, rank: int) -> Iterator[None]:
     """Pass an error of this rank's own on to the others."""
     try:
         yield
@@ -228,7 +227,7 @@ def _launcher_channel(placement: Placement, deadline: Deadline) -> Channel:
     managed = any(name in os.environ for name in ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"))
     if launcher is not _launchers.RUN and managed:
         try:
-            world = import_mpi().COMM_WORLD
+            world = import_mpi("Open MPI" if launcher is _launchers.OPEN_MPI else None).COMM_WORLD
         except (ImportError, NcclInvalid) as error:
             remedy = remedy or str(error)
         else:
