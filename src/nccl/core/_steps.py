@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 
 from nccl import _runtime, bindings
 from nccl._errors import NCCLError
-from nccl.bindings import NCCLError, Result
+from nccl.bindings import Result
 from nccl.bindings._internal import native, symbols
 from nccl.core._compiled.base import defer_step
 from nccl.core._link import Link
