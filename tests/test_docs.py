@@ -209,7 +209,7 @@ def test_every_public_function_has_a_signature():
     [
         (
             nccl.core.Communicator.reduce,
-            "reduce(self, sendbuf, recvbuf, op, root=None, *, stream=None, config=None)",
+            "reduce(self, /, sendbuf, recvbuf, op, root=None, *, stream=None, config=None)",
             "into the root's `recvbuf`",
         ),
         (
