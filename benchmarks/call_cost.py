@@ -9,6 +9,7 @@ import argparse
 import ctypes
 import json
 import os
+import random
 import re
 import statistics
 import subprocess
@@ -35,7 +36,8 @@ Results = dict[str, dict[str, float]]
 def one_round(contenders: list[Contender], frameworks: Frameworks) -> list[tuple[str, str, float]]:
     """Microseconds for each contender's call or group."""
     timings = []
-    for case, caller, run in contenders:
+    # Whoever follows a pause or a large group finds the processor cold, so they take turns at it.
+    for case, caller, run in random.sample(contenders, len(contenders)):
         run(REPEATS[case] // 3)
         frameworks.drain()
         start = time.perf_counter()
@@ -155,7 +157,7 @@ def main() -> None:
     parser.add_argument(
         "--upstream", metavar="FOLDER", help="NVIDIA's nccl4py, unpacked (GPU only)"
     )
-    parser.add_argument("--rounds", type=int, default=15, help="the median is taken over these")
+    parser.add_argument("--rounds", type=int, default=31, help="the median is taken over these")
     parser.add_argument("--instructions", action="store_true", help="count them, with valgrind")
     parser.add_argument("--no-torch", action="store_true", help="torch is slow under valgrind")
     parser.add_argument("--plot", metavar="FILE", help="draw the calls, with matplotlib")

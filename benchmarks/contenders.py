@@ -1,5 +1,6 @@
 """The ways of making one small call, each as a function that makes it a given number of times."""
 
+import atexit
 import ctypes
 import importlib
 import importlib.util
@@ -129,6 +130,7 @@ def of_the_frameworks(frameworks: Frameworks) -> list[Contender]:
     if frameworks.gpu and frameworks.torch:
         dist = importlib.import_module("torch.distributed")
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(dist.destroy_process_group)
         run = repeated(
             "all_reduce(x)", all_reduce=dist.all_reduce, x=frameworks.buffers["torch"][0]
         )
