@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import gc
 import mmap
 import sys
 import warnings
@@ -344,6 +345,7 @@ class TestHostMemory:
         bad = DLPackProducer(np.zeros(4, np.float32), **fields)
         assert_refused_everywhere(comm, mem, bad, 4, cause)
         assert not bad.array.any()
+        gc.collect()  # The caught errors' tracebacks hold the capsules.
         assert bad.released == len(bad.streams)
 
     def test_dlpack_of_a_later_major_version_is_refused(self, comm, mem):

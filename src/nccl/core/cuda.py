@@ -8,6 +8,8 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import numpy as np
+
 from nccl import _runtime
 from nccl._errors import Closed, WrongType, WrongValue
 from nccl._hip_compat.cuda_core_shim import Device, Event, Stream
@@ -25,7 +27,7 @@ __all__ = [
 
 def _integer(value: Any, name: str, bits: int) -> int | None:
     """``value`` as a non-negative integer, or None if it is some other kind of object."""
-    if isinstance(value, bool):
+    if isinstance(value, (bool, np.bool_)):
         raise WrongType(f"{name} must not be a bool")
     try:
         number = operator.index(value) if hasattr(value, "__index__") else None
