@@ -4,9 +4,11 @@ set -euxo pipefail
 
 "${PYTHON}" -m pip install . -vv --no-deps --no-build-isolation --no-compile
 
+# rattler-build's SP_DIR lacks the "t" of a free-threaded Python's folder.
+cd "$(find "${PREFIX}/lib" -type d -name 'nccl4py-*.dist-info')"
+
 # Keep the build folder out of the package: pip's bytecode and these two files would record it.
-"${PYTHON}" -m compileall -q --invalidation-mode checked-hash -s "${PREFIX}" "${SP_DIR}/nccl"
-cd "${SP_DIR}"/nccl4py-*.dist-info
+"${PYTHON}" -m compileall -q --invalidation-mode checked-hash -s "${PREFIX}" "${PWD%/*}/nccl"
 rm direct_url.json RECORD
 
 if [[ "${HIP_PYTHON}" != required ]]; then
