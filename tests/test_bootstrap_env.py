@@ -141,20 +141,43 @@ def test_from_mpi_says_what_to_install(monkeypatch):
         nccl.Communicator.from_mpi()
 
 
-def test_another_maker_s_mpi_is_not_started(tmp_path):
-    # A stand-in for an mpi4py on MPICH, which would end the process under Open MPI's mpirun.
+@pytest.mark.parametrize(
+    ("variables", "vendor", "build", "expected"),
+    [
+        (OPEN_MPI, ("MPICH", (5, 0, 0)), "", "mpi4py uses MPICH, which needs PMI"),
+        (f"{SRUN} PMIX_RANK=3", ("MPICH", (5, 0, 0)), "", "srun --mpi=pmi2"),
+        (f"{SRUN} PMIX_RANK=3", ("MPICH", (5, 0, 0)), "--with-pmix=/usr", "started"),
+        (f"{SRUN} PMIX_RANK=3", ("Open MPI", (5, 0, 0)), "", "started"),
+        (f"{SRUN} PMI_RANK=3 PMI_SIZE=4", ("Open MPI", (5, 0, 0)), "", "srun --mpi=pmix"),
+        (f"{SRUN} PMI_RANK=3 PMI_SIZE=4", ("Open MPI", (4, 1, 0)), "", "started"),
+        (MPICH, ("Open MPI", (4, 1, 0)), "", "mpi4py uses Open MPI, which needs PMIx"),
+    ],
+)
+def test_only_an_mpi_that_suits_the_launcher_starts(tmp_path, variables, vendor, build, expected):
+    # A stand-in for mpi4py, which says whether it was started.
     (tmp_path / "mpi4py").mkdir()
     (tmp_path / "mpi4py" / "__init__.py").write_text(
-        "def rc(**settings): vars(rc).update(settings)\nrc(initialize=True, finalize=None)"
+        "def rc(**settings): vars(rc).update(settings)\n"
+        "rc(initialize=True, finalize=None, threads=False)"
     )
     (tmp_path / "mpi4py" / "MPI.py").write_text(
         "from mpi4py import rc\nassert not rc.initialize\n"
-        "Is_initialized = lambda: False\nget_vendor = lambda: ('MPICH', (5, 0, 0))"
+        "THREAD_SINGLE = 0\nIs_initialized = lambda: False\n"
+        f"get_vendor = lambda: {vendor}\nGet_library_version = lambda: {build!r}\n"
+        "def Init_thread(level): raise OSError('started')"
     )
-    variables = dict(word.split("=") for word in OPEN_MPI.split())
-    source = "import nccl.core; nccl.core.Communicator.from_env()"
-    done = run_script(source, env=launch_environment(variables), cwd=tmp_path, check=False)
-    assert "mpi4py uses MPICH, not Open MPI" in done.stderr
+    source = """
+    from nccl.core import Communicator
+
+    for create in (Communicator.from_env, Communicator.from_env, Communicator.from_mpi):
+        try:
+            create()
+        except Exception as error:
+            print(error)
+    """
+    env = launch_environment(dict(word.split("=") for word in variables.split()))
+    lines = run_script(source, env=env, cwd=tmp_path).stdout.splitlines()
+    assert [expected in line for line in lines] == [True] * 3, lines
 
 
 def test_two_slurm_steps_at_once_in_one_folder(tmp_path):

@@ -117,6 +117,21 @@ def test_a_crash_under_mpirun_ends_the_job(tmp_path):
     assert launch(*launchers.mpirun(2), write_script(tmp_path, script), status=None).returncode
 
 
+@pytest.mark.parametrize("constructor", ["from_env", "from_mpi"])
+def test_the_timeout_covers_the_start_of_mpi(tmp_path, constructor):
+    script = f"""
+    import os, time
+    import nccl.core
+
+    if "1" in (os.getenv("PMI_RANK"), os.getenv("OMPI_COMM_WORLD_RANK")):
+        time.sleep(1000)
+    nccl.core.Communicator.{constructor}(timeout=1)
+    """
+    done = launch(*launchers.mpirun(2), write_script(tmp_path, script), status=None)
+    assert done.returncode
+    assert "timed out after 1 s waiting for all ranks to start MPI" in done.stderr
+
+
 def test_commands_join_the_ranks_of_mpirun():
     done = launch(*launchers.mpirun(3, "-m", "nccl"), "selftest")
     assert done.stdout.count("selftest passed") == 1

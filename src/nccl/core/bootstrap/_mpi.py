@@ -3,17 +3,35 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import importlib
 import json
+import os
+import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nccl._errors import NcclInvalid
+from nccl.core._waiting import resolve_timeout
 from nccl.core.bootstrap._channels import Deadline, Message, raise_if_failure
 
 # MPI cannot cancel a collective: what an unfinished one writes to must live as long as MPI does.
 _unfinished: list[object] = []
+# Whether mpi4py was imported here, with MPI's start held back.
+_ours_to_start = False
+
+# Its input closes if the rank ends first.
+_TIMEKEEPER = """
+import os, select, signal, sys
+rank = os.getppid()
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+if not select.select([0], [], [], min(float(sys.argv[1]), 1e9))[0]:
+    try:
+        os.write(2, f"{sys.argv[2]}\\n".encode())
+    finally:
+        os.kill(rank, signal.SIGKILL)
+"""
 
 
 class MpiChannel:
@@ -66,29 +84,81 @@ class MpiChannel:
             self._comm.Free()
 
 
-def import_mpi(vendor: str | None = None) -> Any:
-    """mpi4py's MPI module, ready for use. With `vendor`, no other maker's MPI is started."""
-    started_here = "mpi4py.MPI" not in sys.modules
+def import_mpi(timeout: float | None) -> Any:
+    """mpi4py's MPI module, ready for use. MPI is started here unless the program sees to that."""
+    global _ours_to_start
     try:
         settings = importlib.import_module("mpi4py").rc
-        # MPICH ends the process if it is started under Open MPI's mpirun, so look first.
-        look_first = vendor and started_here and settings.initialize
-        if look_first:
-            settings(initialize=False, finalize=settings.finalize is not False)
+        if "mpi4py.MPI" not in sys.modules and settings.initialize:
+            _import_without_starting(settings)
+            _ours_to_start = True
+            atexit.register(_abort_mpi_after_traceback)
         mpi = importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:  # RuntimeError: it found no MPI library.
         cause = str(error).partition("\n")[0]
         raise ImportError(f"mpi4py is not usable ({cause}): pip install mpi4py") from error
-    if look_first and not mpi.Is_initialized():
-        if (found := mpi.get_vendor()[0]) != vendor:
-            raise ImportError(f"mpi4py uses {found}, not {vendor}: start with {found}'s mpirun")
+    if _ours_to_start and not mpi.Is_initialized():
+        _check_that_it_suits_the_launcher(mpi)
         level = settings.thread_level if settings.threads else "single"
-        mpi.Init_thread(getattr(mpi, f"THREAD_{level.upper()}"))
+        with _killed_after(timeout):
+            mpi.Init_thread(getattr(mpi, f"THREAD_{level.upper()}"))
     if not mpi.Is_initialized() or mpi.Is_finalized():
         raise NcclInvalid("MPI is not running: make this call between MPI.Init and MPI.Finalize")
-    if started_here:
-        atexit.register(_abort_mpi_after_traceback)
     return mpi
+
+
+def _import_without_starting(settings: Any) -> None:
+    initialize, finalize = settings.initialize, settings.finalize
+    settings(initialize=False, finalize=finalize is not False)
+    try:
+        importlib.import_module("mpi4py.MPI")
+    finally:
+        settings(initialize=initialize, finalize=finalize)
+
+
+def _check_that_it_suits_the_launcher(mpi: Any) -> None:
+    """An MPI that cannot talk to the launcher ends the process, or takes it for the only rank."""
+    name, version = mpi.get_vendor()
+    if name == "Open MPI":
+        by_pmi_only = "PMI_RANK" in os.environ and "PMIX_RANK" not in os.environ
+        # Before version 5 it could be built for Slurm's PMI, though never for MPICH's mpirun.
+        if by_pmi_only and (version[0] >= 5 or "MPI_LOCALRANKID" in os.environ):
+            raise NcclInvalid(
+                "mpi4py uses Open MPI, which needs PMIx: start with Open MPI's mpirun or "
+                "srun --mpi=pmix"
+            )
+    elif "PMI_RANK" not in os.environ:
+        # MPICH's version text has its build options. Under srun, others may find PMIx at run time.
+        by_pmix = "OMPI_COMM_WORLD_RANK" in os.environ or (
+            name == "MPICH" and "PMIX_RANK" in os.environ
+        )
+        if by_pmix and "pmix" not in mpi.Get_library_version().lower():
+            raise NcclInvalid(
+                f"mpi4py uses {name}, which needs PMI: start with {name}'s mpirun or "
+                "srun --mpi=pmi2"
+            )
+
+
+@contextlib.contextmanager
+def _killed_after(timeout: float | None) -> Iterator[None]:
+    """Limit MPI's start. It holds the GIL and cannot be left, so another process keeps time."""
+    seconds = None
+    with contextlib.suppress(NcclInvalid):  # The ranks hear of a bad timeout once MPI runs.
+        seconds = resolve_timeout(timeout)
+    if seconds is None:
+        yield
+        return
+    message = (
+        f"nccl4py: timed out after {seconds:g} s waiting for all ranks to start MPI, which only "
+        "killing this rank can end. Check that every rank is running and makes this call, or "
+        "allow a longer timeout"
+    )
+    command = [sys.executable, "-I", "-S", "-c", _TIMEKEEPER, str(seconds), message]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as timekeeper:
+        try:
+            yield
+        finally:
+            timekeeper.kill()
 
 
 def _abort_mpi_after_traceback() -> None:

@@ -41,12 +41,12 @@ def from_env(cls: Any, config: NCCLConfig | None, timeout: float | None) -> Any:
     placement = _launchers.detect()
     if placement is None:
         return _join(cls, 0, 1, lambda _: Alone(), config, timeout)
-    connect = functools.partial(_launcher_channel, placement)
+    connect = functools.partial(_launcher_channel, placement, timeout)
     return _join(cls, placement.rank, placement.nranks, connect, config, timeout, placement)
 
 
 def from_mpi(cls: Any, comm: Any, config: NCCLConfig | None, timeout: float | None) -> Any:
-    mpi = import_mpi()
+    mpi = import_mpi(timeout)
     comm = mpi.COMM_WORLD if comm is None else comm
     if not isinstance(comm, mpi.Comm) or comm == mpi.COMM_NULL or comm.Is_inter():
         raise NcclInvalid(f"comm must be an mpi4py intracommunicator with this rank, not {comm!r}")
@@ -212,7 +212,7 @@ def _decide(reports: list[Message]) -> Message:
     return {"id": root["id"]}
 
 
-def _launcher_channel(placement: Placement, deadline: Deadline) -> Channel:
+def _launcher_channel(placement: Placement, timeout: float | None, deadline: Deadline) -> Channel:
     """The first way to reach the other ranks: torchrun's store, mpi4py, or a shared folder."""
     launcher, rank, nranks = placement
     remedy = ""
@@ -227,7 +227,7 @@ def _launcher_channel(placement: Placement, deadline: Deadline) -> Channel:
     managed = any(name in os.environ for name in ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"))
     if launcher is not _launchers.RUN and managed:
         try:
-            world = import_mpi("Open MPI" if launcher is _launchers.OPEN_MPI else None).COMM_WORLD
+            world = import_mpi(timeout).COMM_WORLD
         except (ImportError, NcclInvalid) as error:
             remedy = remedy or str(error)
         else:
