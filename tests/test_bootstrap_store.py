@@ -1,5 +1,6 @@
 """`from_store`: any store, used again, with ranks that fail or never come."""
 
+import math
 import os
 import signal
 import threading
@@ -98,10 +99,44 @@ def test_a_timeout_names_who_is_missing_and_spoils_nothing(make_store, mem, lone
 
 
 @pytest.mark.host
+@pytest.mark.thread_unsafe(reason="changes the environment")
+def test_an_endless_timeout_outlasts_the_default_one(monkeypatch):
+    class Slow(nccl.Communicator):
+        @classmethod
+        def init(cls, nranks, rank, *args, **kwargs):
+            time.sleep(0.5 * rank)
+            return super().init(nranks, rank, *args, **kwargs)
+
+    monkeypatch.setenv("NCCL4PY_TIMEOUT", "0.05")
+    store = NoneStore()
+    comms = run_threads(2, lambda rank: Slow.from_store(store, rank, 2, timeout=math.inf))
+    assert [comm.rank for comm in comms] == [0, 1]
+    for comm in comms:
+        comm.abort()
+
+
+@pytest.mark.host
+def test_a_late_rank_names_every_rank_that_has_exited(tmp_path):
+    store = FolderStore(str(tmp_path))
+    store.mark_exited(1)
+    store.mark_exited(0)
+    with pytest.raises(RuntimeError, match="ranks 0, 1 exited"):
+        from_store(store, 2, 3, timeout=60)
+
+
+@pytest.mark.host
 def test_one_rank_s_timeout_releases_the_others():
     store = NoneStore()
     errors = errors_of(2, lambda rank: from_store(store, rank, 3, timeout=None if rank else 1))
     assert all(isinstance(error, TimeoutError) and "rank 2 of 3" in str(error) for error in errors)
+
+
+@pytest.mark.host
+def test_rank_0_names_who_is_missing_when_another_s_time_runs_out():
+    store = NoneStore()
+    errors = errors_of(2, lambda rank: from_store(store, rank, 3, timeout=2 if rank else 60))
+    assert isinstance(errors[0], TimeoutError)
+    assert str(errors[0]).endswith("still waiting for rank 2")
 
 
 @pytest.mark.host

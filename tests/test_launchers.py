@@ -102,7 +102,7 @@ def test_a_rank_that_exits_before_joining_is_not_awaited(tmp_path):
         nccl.core.Communicator.from_env()
     """
     done = launch(*launchers.run(2), write_script(tmp_path, script), status=1)
-    assert "rank 1 exited without joining" in done.stderr
+    assert "rank 1 exited before all had joined" in done.stderr
 
 
 def test_a_crash_under_mpirun_ends_the_job(tmp_path):

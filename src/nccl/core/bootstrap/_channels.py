@@ -224,7 +224,11 @@ class StoreChannel:
                 else:
                     self._check_alive(rank)
             if len(reports) < self._nranks:
-                raise_if_failure(self._read(f"failed/{self._token}"))
+                failure = self._read(f"failed/{self._token}")
+                if failure.get("timeout"):  # Only this rank knows who is missing.
+                    absent = name_ranks(rank for rank in missing if rank not in reports)
+                    failure["failure"] += f". Rank 0 was still waiting for {absent}"
+                raise_if_failure(failure)
                 self._deadline.pause()
         verdict = decide([reports[rank] for rank in range(self._nranks)])
         for rank, token in tokens.items():
@@ -251,7 +255,11 @@ class StoreChannel:
 
     def _check_alive(self, rank: int) -> None:
         if self._folder and self._folder.has_exited(rank):
-            raise RuntimeError(f"rank {rank} exited without joining: every rank must make the call")
+            # This one may have left only because another had.
+            gone = name_ranks(filter(self._folder.has_exited, range(self._nranks)))
+            raise RuntimeError(
+                f"{gone} exited before all had joined: every rank must make the call"
+            )
 
     def announce(self, failure: Message) -> None:
         if self._root_token:

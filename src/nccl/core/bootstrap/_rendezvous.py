@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import functools
 import importlib.util
+import math
 import operator
 import os
 import sys
@@ -123,7 +124,9 @@ def _join(
             raise NcclInvalid(verdict["refusal"])
         with _announcing(channel, rank), _waiting.watching(_now_and_then(channel.check)):
             unique_id = UniqueId.from_bytes(bytes.fromhex(verdict["id"]))
-            return cls.init(nranks, rank, unique_id, config, timeout=deadline.remaining())
+            # None would bring back NCCL4PY_TIMEOUT, which timeout=inf has set aside.
+            left = deadline.remaining() or math.inf
+            return cls.init(nranks, rank, unique_id, config, timeout=left)
 
 
 @contextlib.contextmanager
