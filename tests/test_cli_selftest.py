@@ -1,6 +1,7 @@
 """`python -m nccl selftest` passes on a right library and fails on a wrong one."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ from nccl import _library, _runtime
 from nccl._cli._data import ELEMENTS
 from support import faulty, stand_in
 from support.arrays import dtype_named
-from support.launchers import NCCL4PY, launch, run
+from support.launchers import NCCL4PY, launch, run, write_script
 from support.machine import on_gpu
+from support.scripts import run_script
 
 SELFTEST = [*NCCL4PY, "selftest"]
 
@@ -25,6 +27,26 @@ def test_it_passes_and_names_the_library(nranks, tmp_path):
     done = launch(*SELFTEST, "-n", nranks, "--share-gpu", cwd=tmp_path)
     assert str(_library.load().path) in done.stdout
     assert re.search(rf"^selftest passed: \d+ checks on {nranks} rank", done.stdout, re.MULTILINE)
+
+
+def test_the_ranks_take_no_nccl_from_the_current_folder(tmp_path):
+    script = write_script(tmp_path, "import sys, nccl._cli; sys.exit(nccl._cli.main())")
+    (folder := tmp_path / "work").mkdir()
+    (folder / "nccl.py").touch()
+    assert "selftest passed" in launch(sys.executable, script, "selftest", cwd=folder).stdout
+
+
+@pytest.mark.parametrize(("setting", "expected"), [(None, "300"), ("", "300"), ("7", "7")])
+def test_its_waits_have_a_limit(setting, expected):
+    source = """
+    import argparse, os
+    from nccl._cli._ranks import start_or_join
+
+    arguments = argparse.Namespace(share_gpu=False, ranks=None)
+    start_or_join(arguments, lambda _: print(os.environ["NCCL4PY_TIMEOUT"]))
+    """
+    variables = {"NCCL4PY_TIMEOUT": setting, "NCCL4PY_RANK": 0, "NCCL4PY_NRANKS": 1}
+    assert run_script(source, env=variables).stdout.strip() == expected
 
 
 def test_it_needs_only_numpy(tmp_path):

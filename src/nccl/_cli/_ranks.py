@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from collections.abc import Callable
 
 from nccl import _library, _runtime
@@ -43,7 +44,8 @@ def start_or_join(args: argparse.Namespace, as_rank: Callable[[argparse.Namespac
     """Be one of a launcher's ranks if this process is one; otherwise start the ranks."""
     apply_share_gpu(args)
     # A command that checks a machine must end even on a broken one.
-    os.environ.setdefault("NCCL4PY_TIMEOUT", str(_DEFAULT_TIMEOUT_SECONDS))
+    if not os.environ.get("NCCL4PY_TIMEOUT", "").strip():
+        os.environ["NCCL4PY_TIMEOUT"] = str(_DEFAULT_TIMEOUT_SECONDS)
     placement = _launchers.detect()
     if placement and args.ranks in (None, placement.nranks):
         return _be_rank(args, as_rank)
@@ -56,7 +58,10 @@ def start_or_join(args: argparse.Namespace, as_rank: Callable[[argparse.Namespac
     gpus = _runtime.device_count() if _runtime.available() else 0
     nranks = args.ranks or (gpus if gpus > args.share_gpu else 2)
     _launchers.check_enough_gpus(nranks, gpus)
-    return launch(["-m", "nccl", *args.argv], nranks, variables={"OPENBLAS_NUM_THREADS": "1"})
+    # Not -m nccl, which would prefer an nccl.py in the current folder to this package.
+    path = [folder for folder in sys.path if isinstance(folder, str)]
+    source = f"import sys; sys.path[:] = {path!a}; from nccl._cli import main; sys.exit(main())"
+    return launch(["-c", source, *args.argv], nranks, variables={"OPENBLAS_NUM_THREADS": "1"})
 
 
 def _be_rank(args: argparse.Namespace, as_rank: Callable[[argparse.Namespace], int]) -> int:
