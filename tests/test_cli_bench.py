@@ -66,6 +66,17 @@ def test_wrong_results_are_counted_and_fail_it(tmp_path):
     assert (row["out_of_place"]["wrong"], row["in_place"]["wrong"]) == (1, 1)
 
 
+def test_a_size_beyond_the_address_space():
+    done = launch(*BENCH, "--ranks", 1, "-b", "500000G", status=1)
+    assert "out of memory" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_folder_is_refused_as_the_plot_before_measuring(tmp_path):
+    require_modules("matplotlib")
+    (tmp_path / "chart.png").mkdir()
+    assert "is a folder" in launch(*BENCH, "--plot", tmp_path / "chart.png", status=2).stderr
+
+
 def test_the_plot(tmp_path):
     require_modules("matplotlib")
     launch(*BENCH, "sendrecv", "-e", 64, "--plot", tmp_path / "a chart.svg")
@@ -78,6 +89,7 @@ def test_the_plot(tmp_path):
     [
         ("-b 12Q", "not a size such as 8, 64K or 1G"),
         ("-b 0", "not a size"),
+        ("-b 99999999999999G", "not a size"),
         ("-f 1", "2 or more"),
         ("-b 1g -e 1K", "-e (1024 bytes) is below -b (1073741824 bytes)"),
         ("nonsense", "reduce_scatter"),

@@ -79,7 +79,9 @@ class Trial:
         collective, rank, nranks = COLLECTIVES[name], comm.rank, comm.nranks
         self._rows = element.inputs(op or "sum", nranks, _PERIOD, seed=count % 2**32)
 
-        values = np.resize(self._rows[rank], count * (nranks if collective.split_send else 1))
+        length = count * (nranks if collective.split_send else 1)
+        # Unlike resize, tile finds out at once that the memory is not there.
+        values = np.tile(self._rows[rank], -(-length // _PERIOD))[:length]
         mine = slice(rank * count, (rank + 1) * count)
         if not in_place:
             size = count * (nranks if collective.split_recv else 1)

@@ -30,10 +30,10 @@ _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 def _size(text: str) -> int:
     match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)(?:([KMG])(?:I?B)?|B)?", text.upper())
-    size = int(float(match[1]) * 1024 ** " KMG".index(match[2] or " ")) if match else 0
-    if size < 1:
+    size = float(match[1]) * 1024 ** " KMG".index(match[2] or " ") if match else 0
+    if not 1 <= size < 2**50:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8, 64K or 1G")
-    return size
+    return int(size)
 
 
 def _collective(text: str) -> str:
@@ -47,6 +47,8 @@ def _plot_file(path: str) -> str:
         raise argparse.ArgumentTypeError("needs matplotlib: pip install matplotlib")
     if not path.lower().endswith(_PLOT_FORMATS):
         raise argparse.ArgumentTypeError(f"{path!r} must end in one of {', '.join(_PLOT_FORMATS)}")
+    if os.path.isdir(path):
+        raise argparse.ArgumentTypeError(f"{path!r} is a folder")
     if not os.access(os.path.dirname(path) or ".", os.W_OK):
         raise argparse.ArgumentTypeError(f"the folder of {path!r} is missing or not writable")
     return path
@@ -88,7 +90,10 @@ def main(args: argparse.Namespace) -> int:
     if args.maxbytes < args.minbytes:
         raise NcclInvalid(f"-e ({args.maxbytes} bytes) is below -b ({args.minbytes} bytes)")
     args.series = _series(args)
-    return _ranks.start_or_join(args, _as_rank)
+    try:
+        return _ranks.start_or_join(args, _as_rank)
+    except MemoryError as error:
+        raise NcclInvalid(f"out of memory ({error}): lower -b or -e") from None
 
 
 def _series(args: argparse.Namespace) -> list[tuple[Element, str]]:
@@ -113,7 +118,9 @@ def _counts(args: argparse.Namespace, unit: int) -> list[int]:
         counts.add(size // unit)
         size *= args.stepfactor
     if not any(counts):
-        raise NcclInvalid(f"every size is too small for this call: raise -e to {unit} or more")
+        raise NcclInvalid(
+            f"every size is too small for this call: raise -b and -e to {unit} or more"
+        )
     return sorted(counts - {0})
 
 
