@@ -2,6 +2,7 @@
 
 python -m nccl run -n 3 examples/shrink.py
 
+Not for mpirun, which ends the job when a rank dies.
 The library does not say which rank died: a real job hears that from its scheduler or heartbeats.
 """
 
@@ -20,6 +21,8 @@ def count_ranks(comm):
 
 
 comm = nccl.Communicator.from_env()
+if comm.nranks < 2:
+    raise SystemExit("one rank has to survive: start two or more")
 before = count_ranks(comm)
 
 dead = comm.nranks - 1

@@ -45,6 +45,11 @@ def test_example(job, name):
     assert OUTPUTS[name] in job.stdout.splitlines()
 
 
+def test_shrink_says_that_it_needs_a_survivor():
+    require_modules("torch")
+    assert "start two or more" in launch(sys.executable, EXAMPLES / "shrink.py", status=1).stderr
+
+
 def test_halo_exchange_under_mpirun():
     require_modules("torch")
     done = launch(*launchers.mpirun(2), EXAMPLES / "halo_exchange.py")
