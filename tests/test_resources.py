@@ -1,5 +1,6 @@
 """Registered buffers, windows and pre-multiplied sums."""
 
+import array
 import gc
 import weakref
 
@@ -152,17 +153,47 @@ def test_operator_fits_one_dtype_and_one_communicator(comm, mem):
     assert mem.list(buffer) == [1, 1]
 
 
-def test_operator_closed_inside_a_group_is_right_or_refused(comm, mem):
+def test_operator_closed_inside_a_group_still_serves_it(comm, mem):
     op, recv = comm.create_pre_mul_sum(2.0, nc.FLOAT32), mem.zeros(1)
-    try:
-        with nc.group():
-            comm.allreduce(mem.full(1, 1), recv, op)
-            op.close()
-            comm.create_pre_mul_sum(9.0, nc.FLOAT32)  # It could get the closed one's number.
-    except nc.NcclInvalid:
-        assert mem.list(recv) == [0]
-    else:
-        assert mem.list(recv) == [2]
+    with nc.group():
+        comm.allreduce(mem.full(1, 1), recv, op)
+        op.close()
+        assert not op.is_valid
+        comm.create_pre_mul_sum(9.0, nc.FLOAT32)  # It could get the closed one's number.
+    assert mem.list(recv) == [2]
+
+
+@pytest.mark.host
+def test_multiplier_outlives_the_group_in_which_its_operator_is_closed(comm):
+    scalar, recv = array.array("d", [2]), np.zeros(1)  # It is read when the reduction runs.
+    alive = weakref.ref(scalar)
+    with nc.group():
+        with comm.create_pre_mul_sum(scalar) as op:
+            comm.allreduce(np.ones(1), recv, op)
+        del scalar
+        assert alive() is not None
+    assert alive() is None and recv.tolist() == [2]
+
+
+@pytest.mark.host
+@pytest.mark.needs("windows")
+def test_window_made_and_closed_in_one_group_is_released(comm):
+    memory = np.zeros(4096, np.uint8)
+    alive = weakref.ref(memory)
+    with nc.group():
+        comm.register_window(memory).close()
+        del memory
+        assert alive() is not None
+    assert alive() is None
+
+
+def test_closing_a_resource_does_not_launch_half_a_group(comm, mem):
+    recv = mem.zeros(1)
+    with pytest.raises(KeyError), nc.group(), comm.create_pre_mul_sum(2.0, nc.FLOAT32) as op:
+        comm.allreduce(mem.full(1, 1), recv, op)
+        raise KeyError
+    assert mem.list(recv) == [0] and not op.is_valid
+    assert_works(comm)
 
 
 @pytest.mark.parametrize("how", ["close_all_resources", "destroy", "abort"])

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from nccl import bindings
 from nccl._errors import Closed, NcclInvalid
+from nccl.bindings import Result
 from nccl.bindings._internal import calls, symbols
 from nccl.core import _steps
-from nccl.core._compiled.base import Element
+from nccl.core._compiled.base import Element, release_after_group
 from nccl.core._compiled.refusals import integer
 from nccl.core._device_api import unsupported_method
 from nccl.core._link import Link
@@ -39,15 +40,31 @@ class CommResource:
                 f"this {type(self).__name__} or its communicator has been closed: make a new one."
             )
 
-    def _drop(self) -> bool:
-        """Mark it closed. True for the one caller that was first."""
+    def _drop(self) -> None:
+        """Mark it closed, and take it from the communicator's care."""
+        self._open.clear()
+        with suppress(ValueError):
+            self._link.resources.remove(self)
+
+    def _close(self, wait: bool) -> None:
         try:
             self._open.pop()
         except IndexError:
-            return False
-        with suppress(ValueError):
-            self._link.resources.remove(self)
-        return True
+            return
+        release_after_group(lambda: self._release_when_idle(wait))
+
+    def _release_when_idle(self, wait: bool) -> None:
+        link = self._link
+        with suppress(Closed):
+            if (
+                not link.blocking
+                and (link.settle() if wait else link.status()) == Result.InProgress
+            ):
+                return  # the communicator's teardown releases it
+            with link as comm:
+                self._drop()
+                self._release(comm)
+        self._memory = None
 
     @property
     def is_valid(self) -> bool:
@@ -55,21 +72,16 @@ class CommResource:
         return bool(self._open) and not self._link.closed
 
     def close(self) -> None:
-        """Release it. A second call does nothing."""
-        with suppress(Closed):
-            if not self._link.blocking and self._open:
-                self._link.settle()
-            with self._link as comm:
-                if self._drop():
-                    self._release(comm)
-        self._memory = None
+        """Release it; in a group, at the group's end. A second call does nothing."""
+        self._close(wait=True)
 
     def __enter__(self) -> Self:
         self._require_open()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, exc_type: object, exc_value: object, traceback: object) -> None:
+        # The call in progress may be waiting for a peer that the exception is about.
+        self._close(wait=exc_type is None)
 
     def _summary(self) -> str:
         raise NotImplementedError

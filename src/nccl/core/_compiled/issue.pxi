@@ -135,10 +135,11 @@ cdef class Batch:
     cdef list held  # the links that the library has been shown
     cdef Py_ssize_t parked  # how many of those count as held by an open group
     cdef list steps  # calls that create or close things, which run after the others
+    cdef list releases  # of resources that were closed meanwhile, which the calls may use
     cdef object error
 
     def __cinit__(self):
-        self.needed, self.held, self.steps = [], [], []
+        self.needed, self.held, self.steps, self.releases = [], [], [], []
 
     def __dealloc__(self):
         PyMem_Free(self.calls)
@@ -215,7 +216,14 @@ cdef class Batch:
         return 0
 
     def finish(self, int status):
-        """Let go of the links once the library's group has ended, then run the steps."""
+        """Let go of the links once the library's group has ended, then do what was put off."""
+        try:
+            self.conclude(status)
+        finally:
+            for release in self.releases:
+                release()
+
+    cdef int conclude(self, int status) except -1:
         cdef LinkBase link
         for link in self.held:
             link.release()
@@ -227,10 +235,11 @@ cdef class Batch:
         if self.error is None and (status == c.ncclSuccess or status == c.ncclInProgress):
             if self.steps:
                 self.steps[0].run_together(self.steps)
-            return
+            return 0
         self.cancel_steps(0)
         if self.error is not None:
             raise self.error
+        return 0
 
     cdef int cancel_steps(self, Py_ssize_t first) except -1:
         while len(self.steps) > first:
@@ -271,6 +280,15 @@ def defer_step(step):
     if state.depth:
         batch_of(state).steps.append(step)
     return state.depth > 0
+
+
+def release_after_group(release):
+    """Call `release` now or, in a group, when that has ended in any way."""
+    cdef native.ThreadState* state = native.thread_state()
+    if state.depth:
+        batch_of(state).releases.append(release)
+    else:
+        release()
 
 
 def group_mark():
