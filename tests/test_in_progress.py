@@ -55,3 +55,41 @@ def test_exception_leaves_a_resources_block_without_waiting(run):
             raise KeyError
         assert not registration.is_valid and not comm.is_valid
     """)
+
+
+def test_step_in_a_group_waits_for_the_groups_other_calls(run):
+    run("""
+        polls.value = 3
+        with nc.group():
+            comm.allreduce(values, values, nc.SUM)
+            comm.finalize()
+    """)
+
+
+def test_slow_poll_in_another_thread_does_not_free_a_later_calls_buffer(run):
+    run("""
+        from nccl import bindings
+        ask, asked, resumed = bindings.comm_get_async_error, threading.Event(), threading.Event()
+
+        def ask_and_pause(handle):
+            bindings.comm_get_async_error = ask
+            while (state := ask(handle)) == 7:
+                pass
+            asked.set()
+            resumed.wait()
+            return state
+
+        polls.value = 3
+        comm.allreduce(values, values, nc.SUM)
+        bindings.comm_get_async_error = ask_and_pause
+        (watchdog := threading.Thread(target=comm.get_async_error)).start()
+        asked.wait()
+        comm.allreduce(later := np.ones(3), values, nc.SUM)
+        alive = weakref.ref(later)
+        del later
+        resumed.set()
+        watchdog.join()
+        assert alive() is not None
+        comm.synchronize()
+        assert alive() is None
+    """)

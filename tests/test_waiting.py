@@ -69,6 +69,18 @@ def test_timeout_of_a_child_aborts_the_parent(name):
         assert_times_out(ranks[0], 0.5, [name])
 
 
+@pytest.mark.host
+@pytest.mark.parametrize("polled", ["parent", "child"])
+def test_timeout_of_a_non_blocking_split_aborts_parent_and_child(polled):
+    unique_id, config = nc.get_unique_id(), nc.NCCLConfig(blocking=False)
+    parent, idle = (nc.Communicator.init(2, rank, unique_id, config) for rank in range(2))
+    child = parent.split(0, timeout=0.1)
+    with pytest.raises(TimeoutError, match="split"):
+        (parent if polled == "parent" else child).synchronize()
+    assert not parent.is_valid and not child.is_valid
+    idle.abort()
+
+
 def test_default_timeout_bounds_a_collective():
     source = JOIN + timed(LONELY_ALLREDUCE, "TimeoutError") + "assert not comm.is_valid"
     with rank_scripts(source, IDLE_PEER, env={"NCCL4PY_TIMEOUT": 1.5}) as ranks:

@@ -221,7 +221,6 @@ class Creation:
             return self._made_by(link, step)
         link.discard("is null, as split was given no colour")
         link.forget()
-        parent.unissued.append(link)
         return self._made_by(link, Step(step.awaited, step.call, link=parent, timeout=step.seconds))
 
     def shrink(

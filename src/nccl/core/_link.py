@@ -7,7 +7,7 @@ import os
 import time
 import weakref
 from contextlib import suppress
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -36,6 +36,15 @@ _all: weakref.WeakSet[Link] = weakref.WeakSet()
 _unfreed: set[Link] = set()
 
 
+class Deadline(NamedTuple):
+    """The timeout of a call that returned early, and the links that its expiry aborts."""
+
+    when: float
+    seconds: float
+    awaited: str
+    links: list[Link]
+
+
 class Link(LinkBase):
     """What the `Communicator` objects and resources over one handle share."""
 
@@ -47,7 +56,7 @@ class Link(LinkBase):
         self.refusal = ""  # why an open link cannot communicate now
         self.finalized = False
         self.parent: Link | None = None  # set while a non-blocking parent is making this link
-        self.deadline: tuple[float, float, str] | None = None  # when, seconds, for what
+        self.deadline: Deadline | None = None
         self.kept: list[object] = []
         self.resources: list[Any] = []
         self.reaper: Background | None = None
@@ -112,19 +121,21 @@ class Link(LinkBase):
                     "this communicator is made when its group ends: use it after that."
                 )
             self.parent = None
-            pending = len(self.unissued)
+            pending = list(self.unissued)
             status = bindings.comm_get_async_error(handle)
         if status != Result.InProgress:
-            del self.unissued[:pending]
+            for key in pending:  # another thread may have made a call since
+                self.unissued.pop(key, None)
             self.deadline = None
         return status
 
     def poll(self) -> int:
         """`status`, which also enforces the timeout of a call that returned early."""
         status = self.status()
-        if (deadline := self.deadline) and time.monotonic() >= deadline[0]:
-            self.expire()
-            raise expiry(*deadline[1:])
+        if (deadline := self.deadline) and time.monotonic() >= deadline.when:
+            for link in deadline.links:
+                link.expire()
+            raise expiry(deadline.seconds, deadline.awaited)
         return status
 
     def settle(self) -> int:
@@ -260,7 +271,8 @@ class Link(LinkBase):
 
     def forget(self) -> None:
         """Drop what was kept for the library, which has freed the communicator."""
-        self.kept, self.resources, self.unissued = [], [], []
+        self.kept, self.resources, self.deadline = [], [], None
+        self.unissued.clear()
         _unfreed.discard(self)
 
 

@@ -16,7 +16,7 @@ from nccl._errors import NCCLError
 from nccl.bindings import Result
 from nccl.bindings._internal import native, symbols
 from nccl.core._compiled.base import defer_step
-from nccl.core._link import Link
+from nccl.core._link import Deadline, Link
 from nccl.core._waiting import Background, expiry, resolve_timeout, wait_until
 from nccl.core.cuda import CudaDeviceContext
 
@@ -66,14 +66,15 @@ class Step:
 
     def conclude(self) -> None:
         """Record that the library has taken the call."""
-        waiting = self.child or self.links[0]
         for link in self.links:
             link.ready = False
         if not self.links[0].blocking:
             if self.child:
                 self.child.parent = self.link
             if self.seconds is not None:
-                waiting.deadline = time.monotonic() + self.seconds, self.seconds, self.awaited
+                when = time.monotonic() + self.seconds
+                for link in self.links:
+                    link.deadline = Deadline(when, self.seconds, self.awaited, self.links)
         elif self.child and self.child.handle:
             status = self.child.status()
             # A quick peer may have failed it already; its rank is still needed, as for shrink.
@@ -81,8 +82,6 @@ class Step:
                 with suppress(NCCLError):
                     self.child.ask_identity()
             self.child.ready = status == Result.Success and self.child.identified
-        if self.link and not self.link.blocking:
-            self.link.deadline = waiting.deadline
 
     @staticmethod
     def run_together(steps: list[Step]) -> None:
@@ -131,6 +130,9 @@ def _perform(steps: list[Step]) -> None:
             stack.callback(bindings.group_end)
         for step in steps:
             step.perform()
+    for step in steps:
+        if step.link:  # the library may yet fill in a slot that the call refers to
+            step.link.keep_until_idle(step.call)
     symbols.forget_last_message()
 
 
@@ -144,6 +146,9 @@ def _perform_supervised(steps: list[Step]) -> None:
 
 def _run(steps: list[Step]) -> None:
     try:
+        for step in steps:
+            if step.link and not step.link.blocking:
+                step.link.settle()  # the group's other calls may be in progress
         if any(step.links[0].blocking for step in steps):
             _supervise(steps)
         else:

@@ -137,10 +137,10 @@ class RegisteredWindowHandle(CommResource):
         self._ptr, self._size = buffer_ptr, size
         self._flags = WindowFlag(integer("flags", flags or 0, 0))
         self._window = bindings.Window()
-        link, slot = self._link, self._window.handle_ptr
+        link = self._link
 
         def register() -> None:
-            link.unissued.append(self)  # the library may fill the slot in later
+            slot = self._window.handle_ptr
             calls.comm_window_register(link.handle, buffer_ptr, size, slot, self._flags)
 
         link.resources.append(self)

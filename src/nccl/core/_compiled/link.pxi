@@ -18,11 +18,11 @@ cdef class LinkBase:
     cdef public int rank, nranks, device
     cdef public bint lone_alltoall_hangs
     cdef public int framework  # whose current stream was last asked for
-    cdef public list unissued  # what calls that returned InProgress still need
+    cdef readonly dict unissued  # what calls that returned InProgress need, each under its own key
 
     def __cinit__(self):
         self.device = -1
-        self.unissued = []
+        self.unissued = {}
 
     @property
     def handle(self):
@@ -73,11 +73,14 @@ cdef class LinkBase:
     def __exit__(self, *exception):
         self.release()
 
+    def keep_until_idle(self, needed):
+        self.unissued[object()] = needed
+
     @cython.final
     cdef int note(self, int status, object needed) except -1:
         """Act on a status other than Success."""
         if status == c.ncclInProgress:
-            self.unissued.append(needed)
+            self.keep_until_idle(needed)
             self.ready = False
         elif status == c.ncclTimeout:
             self.expire()
