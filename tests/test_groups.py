@@ -8,9 +8,11 @@ import pytest
 
 import nccl.core as nc
 from nccl.bindings import NCCLError
+from support.altered import altered_host_backend
 from support.checks import assert_works, refused
 from support.producers import DLPackProducer
 from support.ranks import run_ranks, run_threads
+from support.scripts import run_script
 
 
 @pytest.mark.parametrize("count", [0, 3, 1_000_003])
@@ -196,3 +198,16 @@ def test_missing_simulation_leaves_the_thread_usable(comm, mem):
     with pytest.raises(NotImplementedError, match="ncclGroupSimulateEnd"):
         nc.group_end(simulate=True)
     assert_works(comm)
+
+
+@pytest.mark.host
+def test_function_that_the_library_lacks_does_not_launch_half_a_group(tmp_path):
+    source = """
+    import numpy as np, pytest, nccl.core as nc
+    comm, recv = nc.Communicator.init(1, 0, nc.get_unique_id()), np.zeros(1)
+    with pytest.raises(NotImplementedError, match="ncclAllReduceWithBias"), nc.group():
+        comm.allreduce(np.ones(1), recv, nc.SUM)
+        comm.allreduce_with_bias(np.ones(1), np.ones(1), np.ones(1), nc.SUM)
+    assert not recv.any()
+    """
+    run_script(source, env=altered_host_backend(tmp_path, without=["ncclAllReduceWithBias"]))

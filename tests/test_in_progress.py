@@ -93,3 +93,15 @@ def test_slow_poll_in_another_thread_does_not_free_a_later_calls_buffer(run):
         comm.synchronize()
         assert alive() is None
     """)
+
+
+def test_call_with_counts_keeps_its_buffers_while_in_progress(run):
+    run("""
+        polls.value = 3
+        comm.allgatherv(sent := np.ones(3), values, [3])
+        alive = weakref.ref(sent)
+        del sent
+        assert alive() is not None
+        comm.synchronize()
+        assert alive() is None
+    """)

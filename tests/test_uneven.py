@@ -1,5 +1,7 @@
 """Collectives with a count for each rank, and all-reduce with a bias."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -7,8 +9,8 @@ import nccl.core as nc
 from support.altered import altered_host_backend
 from support.arrays import NUMPY, assert_same
 from support.checks import assert_works, refused
-from support.ranks import run_ranks
-from support.scripts import run_script
+from support.ranks import rank_scripts, run_ranks
+from support.scripts import finish, run_script
 
 TRAFFIC = np.array([[1, 0, 3], [2, 2, 0], [0, 4, 1]])  # Elements from each row to each column.
 COUNTS = [2, 0, 3]
@@ -180,3 +182,27 @@ def test_bad_bias_is_refused(comm, mem):
         with refused("bias"):
             comm.allreduce_with_bias(send, recv, bias, nc.SUM)
     assert not mem.numpy(whole).any()
+
+
+def test_buffers_are_let_go_when_the_call_returns(comm, mem):
+    sent, received = mem.full(3, 1), mem.zeros(3)
+    alive = weakref.ref(sent)
+    comm.allgatherv(sent, received, [3])
+    assert mem.list(received) == [1, 1, 1]
+    del sent
+    assert alive() is None
+
+
+@pytest.mark.host
+def test_finished_call_is_not_failed_by_a_peer_that_ends_abruptly():
+    call = """
+    comm = nc.Communicator.init(nranks, rank, unique_id)
+    comm.allgatherv(mem.zeros(1), mem.zeros(2), [1, 1])
+    """
+    with rank_scripts(call + "input(); comm.synchronize()", call + "import os; os._exit(0)") as (
+        survivor,
+        quitter,
+    ):
+        finish(quitter)
+        print(file=survivor.stdin, flush=True)
+        finish(survivor)

@@ -10,6 +10,8 @@ from libc.stdint cimport int64_t, intptr_t, uint64_t
 from nccl.bindings cimport cynccl as c
 from nccl.bindings._internal cimport dlpack, native
 
+from nccl._errors import NCCLError
+from nccl.bindings._internal import symbols
 from nccl.core._compiled import elements, foreign, refusals
 from nccl.core.config import collective_struct
 from nccl.core.constants import CURRENT_STREAM

@@ -114,6 +114,9 @@ cdef class Collectives:
         # The library refuses a null bias even when there is nothing to add.
         call.extra = b.ptr if b.count else <char*>link.comm
         as_reduction(link, &call, &s, s.count, op)
+        if atomic_read(&native.open_groups):
+            # At the group's end, the calls before this one could not be taken back.
+            symbols.need("ncclAllReduceWithBias")
         submit(link, &call, &s, &r, (sent, added), received, stream, None)
 
     def broadcast(self, sendbuf, recvbuf, root, *, stream=None, config=None):

@@ -258,6 +258,7 @@ cdef inline Batch batch_of(native.ThreadState* state):
 def submit_function(LinkBase link not None, function, needed):
     """Issue or defer `function(handle)`, for a call that is made from Python."""
     cdef Call call
+    cdef c.ncclResult_t progress = c.ncclSuccess
     cdef native.ThreadState* state = native.thread_state()
     if state.depth:
         call.kind = PYTHON
@@ -267,11 +268,16 @@ def submit_function(LinkBase link not None, function, needed):
     try:
         with link as handle:
             function(handle)
-    except TimeoutError:
-        link.expire()
+            # The function does not say whether it returned InProgress.
+            c.ncclCommGetAsyncError(link.comm, &progress)
+    except NCCLError as error:
+        aborted = link.aborting
+        link.note(error.status, needed)
+        if aborted:
+            raise link.aborted_error(error.status) from None
         raise
-    # The function does not say whether it returned InProgress, so the next call finds out.
-    link.note(c.ncclInProgress, needed)
+    if progress == c.ncclInProgress:
+        link.note(progress, needed)
 
 
 def defer_step(step):
