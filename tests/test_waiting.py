@@ -223,6 +223,57 @@ comm.allreduce(buffer, buffer, nc.SUM); comm.synchronize()
         finish(late)
 
 
+ALARM = """
+signal.signal(signal.SIGALRM, handler)
+signal.setitimer(signal.ITIMER_REAL, 0.2)
+"""
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("grouped", [False, True])
+def test_signal_handler_can_destroy_the_communicator_that_it_interrupts(grouped):
+    source = JOIN + "def handler(*_): comm.destroy(); sys.exit(0)" + ALARM
+    source += "with nc.group(): " * grouped + "comm.recv(buffer, 1)\nsys.exit('it returned')"
+    with rank_scripts(source, IDLE_PEER) as (leaver, _):
+        finish(leaver, timeout=20)
+
+
+def test_signal_handler_can_destroy_amid_a_poll():
+    source = """
+    from nccl import bindings
+    comm, ask = nc.Communicator.init(1, 0, unique_id), bindings.comm_get_async_error
+    def interrupted(handle):
+        bindings.comm_get_async_error = ask
+        signal.raise_signal(signal.SIGTERM)
+        return ask(handle)
+    bindings.comm_get_async_error = interrupted
+    signal.signal(signal.SIGTERM, lambda *_: comm.destroy())
+    assert comm.get_async_error() == 0 and not comm.is_valid
+    """
+    with rank_scripts(source) as (alone,):
+        finish(alone, timeout=30)
+
+
+@pytest.mark.host
+def test_signal_handlers_calls_are_not_lost_in_a_group_that_is_ending():
+    source = JOIN + "other = nc.Communicator.init(1, 0, nc.get_unique_id())\n"
+    source += "def handler(*_): assert_works(other); sys.exit(0)" + ALARM
+    with rank_scripts(source + "with nc.group(): comm.recv(buffer, 1)", IDLE_PEER) as (leaver, _):
+        finish(leaver, timeout=20)
+
+
+@pytest.mark.host
+def test_default_timeout_holds_where_no_thread_can_start():
+    source = """
+import threading
+def refuse(_): raise RuntimeError("can't start new thread")
+threading.Thread.start = refuse
+"""
+    source += timed("nc.Communicator.init(2, 0, unique_id)", "TimeoutError")
+    with rank_scripts(source, nranks=2, env={"NCCL4PY_TIMEOUT": 0.2}) as (alone,):
+        assert "timed out" in finish(alone, timeout=20)
+
+
 @pytest.mark.parametrize(
     "statement", [LONELY_ALLREDUCE, "comm.split(0)"], ids=["allreduce", "split"]
 )

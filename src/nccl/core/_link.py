@@ -14,7 +14,7 @@ import numpy as np
 from nccl import _library, _runtime, bindings
 from nccl._errors import Closed, NCCLError, NcclInvalid, WrongType
 from nccl.bindings import RedOp, Result
-from nccl.bindings._internal import symbols
+from nccl.bindings._internal import native, symbols
 from nccl.core import _teardown
 from nccl.core._compiled import elements
 from nccl.core._compiled.base import Element, LinkBase
@@ -245,7 +245,8 @@ class Link(LinkBase):
 
     def await_destruction(self) -> None:
         reaper, seconds = self.reaper, resolve_timeout(None)
-        if reaper is None:
+        # The teardown waits for the call that a signal handler has interrupted.
+        if reaper is None or (self.held and native.is_interrupting()):
             return
         try:
             ended = reaper.wait(min(seconds or _SLOW_DESTROY, _SLOW_DESTROY))

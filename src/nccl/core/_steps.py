@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from nccl import _runtime, bindings
 from nccl._errors import NCCLError
 from nccl.bindings import Result
-from nccl.bindings._internal import native, symbols
+from nccl.bindings._internal import symbols
 from nccl.core._compiled.base import defer_step
 from nccl.core._link import Deadline, Link
 from nccl.core._waiting import Background, expiry, resolve_timeout, wait_until
@@ -137,7 +137,6 @@ def _perform(steps: list[Step]) -> None:
 
 
 def _perform_supervised(steps: list[Step]) -> None:
-    native.mark_supervised()
     _perform(steps)
     # A borrowed handle may turn out non-blocking, and RCCL then keeps state in this thread.
     for link in [step.link for step in steps if step.link]:

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 
 from nccl import _library, _runtime, bindings
 from nccl.bindings import Result
-from nccl.bindings._internal import native
 from nccl.core._waiting import Background, wait_until
 
 if TYPE_CHECKING:
@@ -46,7 +45,6 @@ def start(link: Link) -> Background | None:
 
 
 def _free(link: Link) -> None:
-    native.mark_supervised()
     wait_until(lambda: bool(link.handle) or not link.may_get_handle(), None)
     if link.handle:
         if link.device >= 0 and _runtime.available():

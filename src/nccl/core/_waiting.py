@@ -13,6 +13,7 @@ from numbers import Real
 
 from nccl._errors import WrongValue
 from nccl._settings import default_timeout
+from nccl.bindings._internal import native
 
 _SPIN_SECONDS = 0.001
 _LONGEST_PAUSE = 0.02
@@ -69,9 +70,13 @@ class Background:
 
     def start(self) -> None:
         try:
-            threading.Thread(target=self._run, name="nccl4py", daemon=True).start()
+            threading.Thread(target=self._run_supervised, name="nccl4py", daemon=True).start()
         except RuntimeError:  # no thread can start while the interpreter shuts down
             self._run()
+
+    def _run_supervised(self) -> None:
+        native.mark_supervised()
+        self._run()
 
     def _run(self) -> None:
         try:

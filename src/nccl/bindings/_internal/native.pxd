@@ -6,6 +6,7 @@ ctypedef struct ThreadState:
     PyObject* batch  # what nccl.core has deferred in them: it has issue() and finish(status)
     bint queued  # the batch holds calls that the library has not seen
     bint supervised  # another thread watches this one's deadline and Ctrl-C
+    int busy  # how many unfinished uses of a communicator a signal handler would have interrupted
     bint refused  # the last failure was ours, so the library's message is about another
     PyObject* interruption  # what ended a wait in the host backend, to be raised
 

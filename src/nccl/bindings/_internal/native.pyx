@@ -38,6 +38,11 @@ def group_depth():
     return thread_state().depth
 
 
+def is_interrupting():
+    """Whether the caller, as a signal handler may, runs amid this thread's use of a communicator."""
+    return thread_state().busy > 0
+
+
 def mark_supervised():
     """Say that another thread watches this one's deadline and Ctrl-C."""
     thread_state().supervised = True
@@ -56,6 +61,11 @@ cdef int while_waiting(double seconds) noexcept nogil:
     cdef ThreadState* state = thread_state()
     if state.supervised:
         return ncclSuccess
+    # The group that is ending takes no more calls, so a signal handler's are outside it.
+    cdef int depth = state.depth
+    cdef PyObject* batch = state.batch
+    state.depth, state.batch = 0, NULL
+    state.busy += 1
     with gil:
         try:
             PyErr_CheckSignals()
@@ -67,6 +77,12 @@ cdef int while_waiting(double seconds) noexcept nogil:
             Py_INCREF(error)
             state.interruption = <PyObject*>error
             return ncclInvalidUsage
+        finally:
+            if state.batch != NULL:  # of a group that the handler left open
+                take(&state.batch)
+            state.busy -= 1
+            state.depth += depth
+            state.batch, state.queued = batch, False
 
 
 cdef void* resolve(const char* symbol) except NULL nogil:

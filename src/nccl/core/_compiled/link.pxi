@@ -68,9 +68,11 @@ cdef class LinkBase:
 
     def __enter__(self):
         self.hold()
+        native.thread_state().busy += 1
         return <intptr_t>self.comm
 
     def __exit__(self, *exception):
+        native.thread_state().busy -= 1
         self.release()
 
     def keep_until_idle(self, needed):
