@@ -1,12 +1,13 @@
 """What core checks only on a GPU library, run with no GPU over the stand-ins for RCCL and HIP."""
 
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import nccl.core
-from nccl import _runtime, bindings
+from nccl import _library, _runtime, bindings
 from nccl._hip_compat.cuda_core_shim import Device
 from nccl.core import SUM, Communicator, NcclInvalid
 from support import stand_in
@@ -134,6 +135,26 @@ def test_gfx942_reduces_only_fnuz_fp8():
 @on_stand_in(STAND_IN_HIP_ARCHITECTURE="gfx950")
 def test_gfx950_reduces_only_ocp_fp8():
     check_fp8(OCP, FNUZ, r"OCP|e4m3fn\b")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "version", "own"),
+    [
+        ("gfx1201", 22005, FNUZ),
+        ("gfx1201", 22203, []),
+        ("gfx1201", 22606, OCP),
+        ("gfx942", 22707, FNUZ),
+        ("gfx90a", 22203, FNUZ),
+        ("gfx90a", 22707, []),
+    ],
+)
+@on_stand_in()
+def test_the_fp8_encoding_depends_on_the_release_too(gpu, version, own):
+    with (
+        mock.patch.object(_runtime, "architecture", return_value=gpu),
+        mock.patch.object(_library.load(), "version_code", version),
+    ):
+        check_fp8(own, [each for each in FNUZ + OCP if each not in own], gpu)
 
 
 @pytest.mark.parametrize("timeout", [None, 60])

@@ -24,7 +24,9 @@ from nccl.core._waiting import Background, expiry, resolve_timeout, wait_until, 
 # ROCm 7.2.0 and 7.11 hang in an all-to-all of one rank.
 _LONE_ALLTOALL_HANGS = range(22707, 22804)
 _OCP_GPUS = ("gfx950", "gfx12")
-# Between these versions, the fp8 encoding on GPUs without fp8 hardware is not established.
+# RCCL 2.20 has only FNUZ. In these later versions the encoding is not established: on GPUs with OCP
+# hardware, and on GPUs with no fp8 hardware.
+_OCP_FP8_UNKNOWN = range(22100, 22600)
 _SOFTWARE_FP8_UNKNOWN = range(22600, 22800)
 _ABORT_WAIT = 5.0
 _ABORT_WAIT_IF_HELD = 0.5
@@ -195,12 +197,7 @@ class Link(LinkBase):
         if self._fp8 is None:
             library = _library.load()
             gpu = "" if library.backend == "host" else _runtime.architecture(self.device)
-            if not gpu or gpu.startswith(_OCP_GPUS):
-                kind = elements.FP8_OCP
-            elif gpu.startswith("gfx94") or library.version_code not in _SOFTWARE_FP8_UNKNOWN:
-                kind = elements.FP8_FNUZ
-            else:
-                kind = None
+            kind = _fp8_encoding(gpu, library.version_code) if gpu else elements.FP8_OCP
             self._fp8 = kind, f"this GPU ({gpu})" if gpu else "this library"
         return self._fp8
 
@@ -275,6 +272,14 @@ class Link(LinkBase):
         self.kept, self.resources, self.deadline = [], [], None
         self.unissued.clear()
         _unfreed.discard(self)
+
+
+def _fp8_encoding(gpu: str, version: int) -> int | None:
+    if gpu.startswith("gfx94") or version < _OCP_FP8_UNKNOWN.start:
+        return elements.FP8_FNUZ
+    if gpu.startswith(_OCP_GPUS):
+        return None if version in _OCP_FP8_UNKNOWN else elements.FP8_OCP
+    return None if version in _SOFTWARE_FP8_UNKNOWN else elements.FP8_FNUZ
 
 
 def _snapshot() -> list[Link]:
