@@ -39,7 +39,7 @@ def group_depth():
 
 
 def is_interrupting():
-    """Whether the caller, as a signal handler may, runs amid this thread's use of a communicator."""
+    """Whether the caller runs amid this thread's use of a communicator, as a signal handler may."""
     return thread_state().busy > 0
 
 
