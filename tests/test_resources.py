@@ -122,6 +122,8 @@ def test_unsuitable_multiplier_is_refused(comm, mem):
         ("2", None),
         (0.5, nc.INT32),
         (300, nc.UINT8),
+        (3.4e38, nc.BFLOAT16),
+        (10**400, nc.FLOAT32),
         (mem.zeros(1, "int16"), None),
     ]:
         with refused("scalar"):

@@ -206,3 +206,14 @@ def test_finished_call_is_not_failed_by_a_peer_that_ends_abruptly():
         finish(quitter)
         print(file=survivor.stdin, flush=True)
         finish(survivor)
+
+
+def test_empty_block_may_have_any_displacement(mem):
+    def body(comm):
+        received = mem.zeros(1)
+        counts, displs = [0, 0], [2**62, 2**62]
+        counts[1 - comm.rank], displs[1 - comm.rank] = 1, 0
+        comm.alltoallv(mem.full(1, comm.rank), received, counts, counts, displs, displs)
+        return mem.list(received)
+
+    assert run_ranks(2, body) == [[1], [0]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,14 +33,23 @@ from nccl.core.typing import (
 )
 
 _FP8 = (NcclDataType.FLOAT8E4M3, NcclDataType.FLOAT8E5M2)
+_BFLOAT16_INFINITY = 0x7F80
+
+
+def _unfit(value: Any, dtype: object) -> NcclInvalid:
+    return NcclInvalid(f"scalar is {value}, which {dtype} cannot hold: choose another datatype.")
 
 
 def _encode(link: Link, value: Any, datatype: NcclDataType) -> np.ndarray[Any, Any]:
     """`value` as one element of `datatype`, refused if that would change more than its rounding."""
     if datatype is NcclDataType.BFLOAT16:
         # By hand, for torch programs that have no ml-dtypes: round to nearest, ties to even.
-        bits = int(_encode(link, value, NcclDataType.FLOAT32).view(np.uint32)[0])
-        return np.array([(bits + 0x7FFF + (bits >> 16 & 1)) >> 16], np.uint16)
+        wide = _encode(link, value, NcclDataType.FLOAT32)
+        bits = int(wide.view(np.uint32)[0])
+        rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        if rounded & 0x7FFF == _BFLOAT16_INFINITY and np.isfinite(wide[0]):
+            raise _unfit(value, "bfloat16")
+        return np.array([rounded], np.uint16)
     dtype = datatype.numpy_dtype
     if datatype in _FP8 and link.fp8_kind()[0] == elements.FP8_FNUZ:
         dtype = _numpy_dtype(dtype.name.removesuffix("fn") + "fnuz")
@@ -47,11 +57,11 @@ def _encode(link: Link, value: Any, datatype: NcclDataType) -> np.ndarray[Any, A
         if np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value == int(value):
             return np.array([int(value)], dtype)
     else:
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore"), suppress(OverflowError):
             encoded = np.array([float(value)]).astype(dtype)
-        if np.isfinite(float(encoded[0])) or not np.isfinite(float(value)):
-            return encoded
-    raise NcclInvalid(f"scalar is {value}, which {dtype} cannot hold: choose another datatype.")
+            if np.isfinite(float(encoded[0])) or not np.isfinite(float(value)):
+                return encoded
+    raise _unfit(value, dtype)
 
 
 def _signal_fields(signal_index: int, context: int, flags: int) -> tuple[int, int, int]:

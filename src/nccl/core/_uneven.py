@@ -42,8 +42,9 @@ class _Blocks:
             starts = [0, *accumulate(self.sizes)][:-1]
         else:
             starts = _per_rank(self.displs_name, displs, link.nranks)
-        pairs = list(zip(starts, self.sizes, strict=True))
-        needed = max((start + size for start, size in pairs if size), default=0)
+        # An empty block may be given any place.
+        starts = [start if size else 0 for start, size in zip(starts, self.sizes, strict=True)]
+        needed = max(map(sum, zip(starts, self.sizes, strict=True)))
         if needed > view.count:
             raise refusals.too_small(self.buffer_name, view.count, needed)
         itemsize, parts = view.element.itemsize, view.element.parts
