@@ -58,6 +58,20 @@ def test_with_block_destroys_on_success_and_aborts_on_an_exception(tmp_path):
     assert done.stdout.split() == ["ncclCommDestroy", "ncclCommAbort"]
 
 
+@pytest.mark.host
+def test_destroy_that_is_stuck_in_the_library_times_out_and_is_left_behind(tmp_path):
+    stuck = "#include <unistd.h>\nint ncclCommDestroy(void *comm) { for (;;) pause(); }"
+    source = """
+    import os, pytest, nccl.core as nc
+    comm = nc.Communicator.init(1, 0, nc.get_unique_id())
+    os.environ["NCCL4PY_TIMEOUT"] = "0.2"
+    with pytest.raises(TimeoutError, match="in the background"):
+        comm.destroy()
+    assert not comm.is_valid
+    """
+    run_script(source, env=altered_host_backend(tmp_path, source=stuck), timeout=30)
+
+
 def test_exception_after_a_peer_has_gone_keeps_its_traceback():
     source = (
         JOIN

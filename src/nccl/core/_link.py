@@ -258,7 +258,9 @@ class Link(LinkBase):
             raise
         if not ended:
             self.aborting = True
-            raise expiry(seconds, "the communicator to be destroyed")
+            # A destroy that is inside the library cannot be aborted: it may free at any moment.
+            fate = "is closed, and its teardown goes on in the background"
+            raise expiry(seconds, "the communicator to be destroyed", fate)
         if reaper.error:
             raise reaper.error
 

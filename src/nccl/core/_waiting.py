@@ -91,9 +91,9 @@ class Background:
         return wait_until(self._done.is_set, seconds, lambda _: self._done.wait(_LONGEST_PAUSE))
 
 
-def expiry(seconds: float | None, awaited: str) -> TimeoutError:
+def expiry(seconds: float | None, awaited: str, fate: str = "has been aborted") -> TimeoutError:
     return TimeoutError(
-        f"timed out after {seconds:g} s waiting for {awaited}; the communicator has been aborted. "
+        f"timed out after {seconds:g} s waiting for {awaited}; the communicator {fate}. "
         "Check that every rank is running and makes this call, or raise timeout= or "
         "NCCL4PY_TIMEOUT."
     )
