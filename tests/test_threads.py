@@ -101,3 +101,19 @@ def test_closing_races_with_use_and_with_itself(mem, close):
 
     for _ in range(25):
         race()
+
+
+@pytest.mark.host
+def test_closing_a_resource_survives_an_abort_that_overtakes_it():
+    run_script(
+        """
+        import nccl.core as nc
+        from nccl import bindings
+
+        comm = nc.Communicator.init(1, 0, nc.get_unique_id())
+        op, release = comm.create_pre_mul_sum(1.0), bindings.red_op_destroy
+        bindings.red_op_destroy = lambda *arguments: (comm.abort(), release(*arguments))
+        op.close()
+        assert not op.is_valid and not comm.is_valid
+        """
+    )

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from nccl import bindings
-from nccl._errors import Closed, NcclInvalid
+from nccl._errors import Closed, NCCLError, NcclInvalid
 from nccl.bindings import Result
 from nccl.bindings._internal import calls, symbols
 from nccl.core import _steps
@@ -55,7 +55,7 @@ class CommResource:
 
     def _release_when_idle(self, wait: bool) -> None:
         link = self._link
-        with suppress(Closed):
+        try:
             if (
                 not link.blocking
                 and (link.settle() if wait else link.status()) == Result.InProgress
@@ -64,6 +64,9 @@ class CommResource:
             with link as comm:
                 self._drop()
                 self._release(comm)
+        except (Closed, NCCLError):
+            if not link.closed:  # otherwise it has ended with its communicator
+                raise
         self._memory = None
 
     @property
