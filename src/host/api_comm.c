@@ -261,10 +261,7 @@ static ncclResult_t current_state(struct comm *comm) {
     /* Reported, but not made the communicator's failure: peers may yet finish their calls. */
     if (!comm->finalized) probe_peers(comm, comm_peers(comm));
     if (!comm->dead) return ncclSuccess;
-    return set_error(ncclRemoteError,
-                     "A peer is lost: %s. Abort this communicator, or shrink it to the ranks that "
-                     "remain.",
-                     name_loss(comm, comm->dead).text);
+    return set_error(ncclRemoteError, "A peer is lost: %s.", name_loss(comm, comm->dead).text);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t *state) {

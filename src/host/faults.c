@@ -36,10 +36,8 @@ void fail_on_loss(struct comm *comm, struct signature call, ranks_t lost) {
     char also[sizeof(struct phrase) + 16] = "";
     if (dead && (!(dead & lost) || count_of(dead) > 1))
         snprintf(also, sizeof also, " (dead: %s)", name_ranks(dead).text);
-    comm_fail(comm, ncclRemoteError,
-              "%s cannot finish: %s%s. Abort this communicator, or shrink it to the ranks that "
-              "remain.",
-              name_call(call).text, name_loss(comm, lost).text, also);
+    comm_fail(comm, ncclRemoteError, "%s cannot finish: %s%s.", name_call(call).text,
+              name_loss(comm, lost).text, also);
 }
 
 /* A member's `stall` holds a spell's number, which changes whenever the rank moves, and below it
