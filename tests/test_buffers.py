@@ -184,6 +184,8 @@ def test_tensors_without_plain_memory_are_refused(comm, torch):
     for tensor in sparse:
         assert_refused_everywhere(comm, TORCH, tensor, 4, "sparse")
     assert_refused_everywhere(comm, TORCH, dense.to("meta"), 4, "meta")
+    with refused("sendbuf", "uninitialized"):
+        comm.allreduce(torch.nn.UninitializedParameter(), dense, nc.SUM)
 
 
 def test_freed_storage_is_refused(comm, torch):

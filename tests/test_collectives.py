@@ -197,8 +197,8 @@ def test_upstream_ways_to_pass_arguments(mem):
 def test_something_that_is_no_stream_is_refused(mem):
     def body(comm):
         send, recv = mem.full(1, 1), mem.zeros(1)
-        for stream in ("default", 1.5, object()):
-            with pytest.raises((TypeError, nc.NcclInvalid), match=r"(?i)stream"):
+        for stream in ("default", 1.5, object(), -1, 2**70):
+            with pytest.raises(nc.NcclInvalid, match=r"(?i)stream"):
                 comm.allreduce(send, recv, nc.SUM, stream=stream)
         assert mem.list(recv) == [0]
 

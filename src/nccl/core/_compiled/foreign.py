@@ -44,6 +44,8 @@ def torch_of(array: object, name: str) -> Any:
     # A subclass that dispatches in Python, as DTensor and FakeTensor do, wraps other memory.
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise refusals.wrapper_tensor(name, kind.__name__)
+    if torch.nn.parameter.is_lazy(array):
+        raise NcclInvalid(f"{name} is an uninitialized tensor: run its lazy module once first.")
     return torch
 
 

@@ -1,5 +1,7 @@
 # Turning a stream argument into a handle.
 
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+
 cdef object current_stream = CURRENT_STREAM
 cdef object torch_current = None, cupy_current = None
 # For torch's and CuPy's stream classes, the attribute that holds the handle.
@@ -7,12 +9,16 @@ cdef dict handle_attributes = {}
 
 
 cdef inline void* stream_for(LinkBase link, stream, View* send, View* recv) except? NULL:
+    cdef long long number
+    cdef int overflow
     if stream is None:
         return NULL
     if stream is current_stream:
         return current_for(link, send.framework, recv.framework)
-    if type(stream) is int and stream >= 0:
-        return <void*><size_t>stream
+    if type(stream) is int:
+        number = PyLong_AsLongLongAndOverflow(stream, &overflow)  # -1 if it overflows
+        if number >= 0:
+            return <void*><size_t>number
     attribute = handle_attributes.get(type(stream))
     if attribute is not None:
         return <void*><size_t>getattr(stream, attribute)
