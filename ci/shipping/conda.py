@@ -178,7 +178,7 @@ def _companion_built(release: Release, python: str) -> str:
 def _cell_task(release: Release, python: str, architecture: str) -> Task:
     cell = Cell("conda", python, architecture, release.name)
     if architecture != matrix.NATIVE:
-        why = "not built here: conda packages are built natively, and these in hosted CI"
+        why = "not built here: conda packages are built natively, so these are left to hosted CI"
         return Task(str(cell), cell=cell, impossible=why)
     needs = (_built(python), _INDEX)
     if hip_python.pinned(release, python, architecture):
