@@ -127,9 +127,7 @@ def test_oldest_release_warns_in_split_too(tmp_path):
         with pytest.warns(Warning, match="comm_name"):
             comm.split(0, config=nc.NCCLConfig(comm_name="half")).destroy()
     """
-    run_script(
-        source, env={"NCCL_LIBRARY": profiles.build("6.2", tmp_path), "NCCL4PY_BACKEND": None}
-    )
+    run_script(source, env={"NCCL_LIBRARY": profiles.build("6.2", tmp_path)})
 
 
 def test_min_ctas_alone_works():

@@ -42,7 +42,7 @@ def built(tmp_path_factory):
 
 
 def run_on(library, source, *args):
-    return run_script(source, *args, env={"NCCL_LIBRARY": library, "NCCL4PY_BACKEND": None})
+    return run_script(source, *args, env={"NCCL_LIBRARY": library})
 
 
 def test_every_release_of_the_matrix_is_read():

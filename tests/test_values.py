@@ -97,7 +97,7 @@ def test_version_without_a_library(tmp_path):
     with pytest.raises(NotSupportedError, match="absent.so"):
         nc.get_unique_id()
     """
-    run_script(source, env={"NCCL_LIBRARY": tmp_path / "absent.so", "NCCL4PY_BACKEND": None})
+    run_script(source, env={"NCCL_LIBRARY": tmp_path / "absent.so"})
 
 
 @pytest.mark.parametrize(

@@ -20,4 +20,4 @@ def altered_host_backend(
     names = (profiles.symbols(newest) | {profiles.WAIT_HOOK}) - replaced
     forwarding = profiles._source(newest, host, [name for name in names if hasattr(library, name)])
     path = compile_library(forwarding + source, folder / "libaltered.so", "-ldl")
-    return {"NCCL_LIBRARY": path, "NCCL4PY_BACKEND": None}
+    return {"NCCL_LIBRARY": path}

@@ -19,7 +19,10 @@ def environment(changes: Variables | None = None) -> dict[str, str]:
     """This process's environment with `changes` applied. None removes a variable."""
     inherited = [os.path.abspath(p) for p in os.getenv("PYTHONPATH", "").split(os.pathsep) if p]
     path = os.pathsep.join([*inherited, str(TESTS)])
-    merged = {**os.environ, "PYTHONPATH": path, "PYTHONFAULTHANDLER": "1", **(changes or {})}
+    changes = changes or {}
+    if changes.get("NCCL_LIBRARY"):  # An inherited choice of the host backend would override it.
+        changes = {"NCCL4PY_BACKEND": None, **changes}
+    merged = {**os.environ, "PYTHONPATH": path, "PYTHONFAULTHANDLER": "1", **changes}
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
