@@ -109,6 +109,7 @@ def test_another_user_gets_nothing_and_disturbs_nothing():
         pytest.skip("only root can run a process as another user")
     first = "comm = nc.Communicator.init(2, 0, unique_id); assert_works(comm)"
     second = f"""
+        import array  # For recv_fds: the other user may be unable to read this Python's files.
         import os, socket, struct
         from nccl.bindings import NCCLError
 
