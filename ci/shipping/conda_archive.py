@@ -59,11 +59,14 @@ def normalize(package: Path, epoch: int) -> None:
     """Date a package at ``epoch``, and make the prefix in its scripts a neutral one.
 
     rattler-build stamps the wall clock whatever SOURCE_DATE_EPOCH says, and takes the folder that
-    it built in for the placeholder that the installer replaces.
+    it built in for the placeholder that the installer replaces. It lists the dependencies that
+    come from run exports in any order, so they are sorted too.
     """
     files = _read(package)
     index, paths = (json.loads(files[f"info/{name}.json"][1]) for name in ("index", "paths"))
     index["timestamp"] = epoch * 1000
+    for specs in "depends", "constrains":
+        index[specs].sort()
     for entry in paths["paths"]:
         if prefix := entry.get("prefix_placeholder"):
             name = entry["_path"]
