@@ -64,6 +64,9 @@ Recommends:     python3dist(hip-python) >= 6.2
 
 
 %build
+# debugedit would rewrite this folder too, but the build IDs would still depend on it.
+%set_build_flags
+CFLAGS="$CFLAGS -fdebug-prefix-map=$PWD=%{_usrsrc}/debug/%{name}-%{version}-%{release}.%{_arch}"
 # The archive holds no generated C: this runs Cython.
 %pyproject_wheel
 
