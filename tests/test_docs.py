@@ -5,20 +5,18 @@ import importlib
 import importlib.util
 import inspect
 import json
-import os
 import pkgutil
 import pydoc
 import re
-import shutil
 import subprocess
-import sys
 import textwrap
 from typing import NamedTuple
 
 import pytest
 
 import nccl.core
-from support.scripts import ROOT, environment
+from support import launchers
+from support.scripts import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^( *)```(?:python3?|py)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
@@ -57,7 +55,7 @@ def samples_of(page):
 
 
 SAMPLES = [sample for page in PAGES for sample in samples_of(page)]
-RUN = [sys.executable, "-m", "nccl", "run", "-n", "2"]
+RUN = launchers.run(2)
 ON_HOST = {"NCCL4PY_BACKEND": "host"}
 
 
@@ -65,8 +63,8 @@ def run_samples(samples, launcher, variables, folder):
     assert samples
     (folder / "runner.py").write_text(RUNNER)
     done = subprocess.run(
-        [*launcher, "runner.py", json.dumps(samples)],
-        env=environment({"NCCL4PY_TIMEOUT": 60, **variables}),
+        [*map(str, launcher), "runner.py", json.dumps(samples)],
+        env=launchers.launch_environment({"NCCL4PY_TIMEOUT": 60, **variables}),
         cwd=folder,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -91,33 +89,22 @@ def test_a_sample_that_fails_on_one_rank_is_named(tmp_path):
 @pytest.mark.host
 @pytest.mark.parametrize("with_torch", [False, True], ids=["plain", "torch"])
 def test_samples_run_on_the_host_backend(with_torch, tmp_path):
-    if with_torch and not importlib.util.find_spec("torch"):
-        pytest.skip("torch is not installed")
+    if with_torch:
+        launchers.require_modules("torch")
     samples = [each for each in SAMPLES if not each.needs and each.uses("torch") == with_torch]
     run_samples(samples, RUN, ON_HOST, tmp_path)
 
 
 @pytest.mark.host
 def test_samples_run_under_mpirun(tmp_path):
-    mpirun = shutil.which("mpirun", path=os.path.dirname(sys.executable)) or shutil.which("mpirun")
-    if not mpirun or not importlib.util.find_spec("mpi4py"):
-        pytest.skip("needs mpirun and mpi4py")
-    # Open MPI would refuse root, and a machine with one core.
-    allowances = {
-        "OMPI_ALLOW_RUN_AS_ROOT": 1,
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
-        "OMPI_MCA_rmaps_base_oversubscribe": 1,
-        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    }
-    launcher = [mpirun, "-np", "2", sys.executable, "-m", "mpi4py"]
+    launcher = launchers.mpirun(2, "-m", "mpi4py")
     samples = [each for each in SAMPLES if each.needs == NEEDS_MPIRUN]
-    run_samples(samples, launcher, ON_HOST | allowances, tmp_path)
+    run_samples(samples, launcher, ON_HOST, tmp_path)
 
 
 @pytest.mark.gpu
 def test_samples_run_on_a_gpu(tmp_path):
-    if not importlib.util.find_spec("torch"):
-        pytest.skip("torch is not installed")
+    launchers.require_modules("torch")
     samples = [
         each
         for each in SAMPLES
