@@ -46,3 +46,10 @@ use_environment() {
     fi
     export PATH=$folder/bin:$PATH
 }
+
+# Build a wheel into $scratch/dist by way of the sdist, and install it without its dependencies.
+install_package() {
+    python -m build --no-isolation --outdir "$scratch/dist" >"$scratch/build.log" 2>&1 ||
+        { cat "$scratch/build.log"; fail "the build failed"; }
+    python -m pip install --quiet --force-reinstall --no-deps "$scratch"/dist/*.whl
+}
