@@ -15,7 +15,7 @@ import pytest
 from support import surface
 from support.scripts import environment
 
-RECORDS = Path(__file__).with_name("surface")
+RECORDS = Path(__file__).parent
 RELEASES = ("0.2.0", "0.7.0")
 
 # pyright checks the source, and mypy is here only to compare the stubs with the runtime.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-TREE = Path(__file__).resolve().parents[1]
+TREE = Path(__file__).resolve().parents[2]
 sys.path.append(str(TREE / "ci"))
 
 from shipping import Failure, matrix, rpm, rpm_checks, rpm_roots  # noqa: E402
