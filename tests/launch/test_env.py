@@ -7,7 +7,7 @@ import pytest
 
 import nccl.core as nccl
 from nccl import _runtime
-from nccl.core.bootstrap import _launchers
+from nccl._launch import launchers
 from support.launchers import launch_environment
 from support.scripts import run_script, start_script
 
@@ -40,7 +40,7 @@ def gpu_for(export, monkeypatch):
         monkeypatch.setattr(_runtime, "available", lambda: True)
         monkeypatch.setattr(_runtime, "device_count", lambda: gpus)
         monkeypatch.setattr(_runtime, "set_device", chosen.append)
-        _launchers.choose_gpu(_launchers.detect())
+        launchers.choose_gpu(launchers.detect())
         return chosen[0]
 
     return choose
@@ -66,7 +66,7 @@ def gpu_for(export, monkeypatch):
 )
 def test_the_innermost_launcher_gives_rank_and_size(export, variables, expected):
     export(variables)
-    placement = _launchers.detect()
+    placement = launchers.detect()
     assert (placement and placement[1:]) == expected
 
 
@@ -130,7 +130,7 @@ def test_no_gpu_can_be_chosen(gpu_for, variables, gpus, message):
 
 def test_sharing_a_gpu_makes_a_node_of_each_process(export):
     export("NCCL4PY_SHARE_GPU=1 NCCL_SOCKET_IFNAME=eth7")
-    _launchers.separate_nodes_if_asked()
+    launchers.separate_nodes_if_asked()
     assert os.environ["NCCL_HOSTID"].endswith(f"-{os.getpid()}")
     assert os.environ["NCCL_SOCKET_IFNAME"] == "eth7"
 

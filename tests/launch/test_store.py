@@ -9,7 +9,7 @@ import time
 import pytest
 
 import nccl.core as nccl
-from nccl.core.bootstrap._channels import FolderStore
+from nccl._launch.channels import FolderStore
 from support.ranks import run_threads, start_ranks
 from support.scripts import read_line, start_script
 

@@ -13,8 +13,8 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from nccl.core.bootstrap import _launchers
-from nccl.core.bootstrap._channels import FolderStore
+from nccl._launch import launchers
+from nccl._launch.channels import FolderStore
 
 GRACE_SECONDS = 5.0
 # After one rank fails, the others get this long to print an error of their own.
@@ -33,7 +33,7 @@ def launch(
 ) -> int:
     """Run ``python ARGUMENTS`` once for each rank, and give the job's exit status."""
     environment = {**os.environ, **(variables or {})}
-    for launcher in _launchers.OUTRANK_RUN:
+    for launcher in launchers.OUTRANK_RUN:
         for name in (launcher.rank, *launcher.nranks):
             environment.pop(name, None)
     with (
@@ -41,10 +41,10 @@ def launch(
         tempfile.TemporaryDirectory(prefix="nccl4py-") as folder,
         contextlib.closing(_Job(folder)) as job,
     ):
-        environment[_launchers.FOLDER_VARIABLE] = folder
-        environment[_launchers.RUN.nranks[0]] = str(nranks)
+        environment[launchers.FOLDER_VARIABLE] = folder
+        environment[launchers.RUN.nranks[0]] = str(nranks)
         for rank in range(nranks):
-            environment[_launchers.RUN.rank] = str(rank)
+            environment[launchers.RUN.rank] = str(rank)
             job.start([sys.executable, *python_arguments], environment)
         return _supervise(job, signals, grace)
 

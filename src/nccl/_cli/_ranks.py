@@ -10,8 +10,8 @@ from collections.abc import Callable
 from nccl import _library, _runtime
 from nccl._cli._launch import launch
 from nccl._errors import NcclInvalid
-from nccl.core.bootstrap import _launchers
-from nccl.core.bootstrap._mpi import abort_mpi_at_exit
+from nccl._launch import launchers
+from nccl._launch.mpi import abort_mpi_at_exit
 
 _DEFAULT_TIMEOUT_SECONDS = 300
 
@@ -37,7 +37,7 @@ def add_share_gpu(parser: argparse.ArgumentParser) -> None:
 
 def apply_share_gpu(args: argparse.Namespace) -> None:
     if args.share_gpu:
-        os.environ[_launchers.SHARE_GPU_VARIABLE] = "1"
+        os.environ[launchers.SHARE_GPU_VARIABLE] = "1"
 
 
 def start_or_join(args: argparse.Namespace, as_rank: Callable[[argparse.Namespace], int]) -> int:
@@ -46,7 +46,7 @@ def start_or_join(args: argparse.Namespace, as_rank: Callable[[argparse.Namespac
     # A command that checks a machine must end even on a broken one.
     if not os.environ.get("NCCL4PY_TIMEOUT", "").strip():
         os.environ["NCCL4PY_TIMEOUT"] = str(_DEFAULT_TIMEOUT_SECONDS)
-    placement = _launchers.detect()
+    placement = launchers.detect()
     if placement and args.ranks in (None, placement.nranks):
         return _be_rank(args, as_rank)
     if placement and placement.nranks > 1:
@@ -57,7 +57,7 @@ def start_or_join(args: argparse.Namespace, as_rank: Callable[[argparse.Namespac
     _library.load()  # If there is none, say so once rather than from every rank.
     gpus = _runtime.device_count() if _runtime.available() else 0
     nranks = args.ranks or (gpus if gpus > args.share_gpu else 2)
-    _launchers.check_enough_gpus(nranks, gpus)
+    launchers.check_enough_gpus(nranks, gpus)
     # Not -m nccl, which would prefer an nccl.py in the current folder to this package.
     path = [folder for folder in sys.path if isinstance(folder, str)]
     source = f"import sys; sys.path[:] = {path!a}; from nccl._cli import main; sys.exit(main())"

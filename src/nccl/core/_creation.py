@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from nccl import _library, _runtime, bindings
 from nccl._errors import NcclInvalid, WrongType, WrongValue
+from nccl._waiting import resolve_timeout
 from nccl.bindings._internal import calls, symbols
 from nccl.core._compiled.refusals import integer
 from nccl.core._link import Link
 from nccl.core._steps import Step
-from nccl.core._waiting import resolve_timeout
 from nccl.core.config import NCCLConfig, communicator_struct, is_blocking
 from nccl.core.constants import NCCL_SPLIT_NOCOLOR, CommShrinkFlag
 from nccl.core.cuda import get_device_id

@@ -13,13 +13,13 @@ import numpy as np
 
 from nccl import _library, _runtime, bindings
 from nccl._errors import Closed, NCCLError, NcclInvalid, WrongType
+from nccl._waiting import Background, expiry, resolve_timeout, wait_until, warn
 from nccl.bindings import RedOp, Result
 from nccl.bindings._internal import native, symbols
 from nccl.core import _teardown
 from nccl.core._compiled import elements
 from nccl.core._compiled.base import Element, LinkBase
 from nccl.core._compiled.refusals import integer
-from nccl.core._waiting import Background, expiry, resolve_timeout, wait_until, warn
 
 # ROCm 7.2.0 and 7.11 hang in an all-to-all of one rank.
 _LONE_ALLTOALL_HANGS = range(22707, 22804)

@@ -13,11 +13,11 @@ from contextlib import ExitStack, suppress
 
 from nccl import _runtime, bindings
 from nccl._errors import NCCLError
+from nccl._waiting import Background, expiry, resolve_timeout, wait_until
 from nccl.bindings import Result
 from nccl.bindings._internal import symbols
 from nccl.core._compiled.base import defer_step
 from nccl.core._link import Deadline, Link
-from nccl.core._waiting import Background, expiry, resolve_timeout, wait_until
 from nccl.core.cuda import CudaDeviceContext
 
 

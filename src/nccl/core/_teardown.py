@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from nccl import _library, _runtime, bindings
+from nccl._waiting import Background, wait_until
 from nccl.bindings import Result
-from nccl.core._waiting import Background, wait_until
 
 if TYPE_CHECKING:
     from nccl.core._link import Link

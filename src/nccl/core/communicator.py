@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, SupportsIndex
 from nccl import _library, _runtime, bindings
 from nccl._errors import NcclInvalid
 from nccl._hip_compat.cuda_core_shim import Device
+from nccl._waiting import expiry, resolve_timeout, wait_until
 from nccl.bindings import Result
 from nccl.bindings._internal import native, symbols
 from nccl.core import _steps
@@ -18,7 +19,6 @@ from nccl.core._link import Link
 from nccl.core._properties import NCCLCommProperties, Properties
 from nccl.core._registration import Registration
 from nccl.core._uneven import Uneven
-from nccl.core._waiting import expiry, resolve_timeout, wait_until
 from nccl.core.bootstrap import Bootstrap
 from nccl.core.config import NCCLCollConfig, NCCLConfig, VendorOption, WaitSignalDesc
 from nccl.core.constants import CommSuspendFlag

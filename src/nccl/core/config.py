@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 from nccl import _library, bindings
 from nccl._errors import NcclInvalid, WrongType, WrongValue
+from nccl._waiting import warn
 from nccl.bindings._internal import symbols
 from nccl.bindings._internal.declarations import ConfigExt
 from nccl.bindings._internal.structs import Field, Struct, Text
-from nccl.core._waiting import warn
 from nccl.core.constants import CTAPolicy
 from nccl.core.cuda import get_event_ptr
 from nccl.core.typing import NcclEventSpec, NcclHostCftMode, NcclNvlsHostMode

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nccl import bindings
-from nccl._versions import LibraryInfo, Version, VersionInfo, get_version, show_versions
+from nccl._version_info import LibraryInfo, Version, VersionInfo, get_version, show_versions
 
 __all__ = [
     "LibraryInfo",

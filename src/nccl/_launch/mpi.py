@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nccl._errors import NcclInvalid
-from nccl.core._waiting import resolve_timeout
-from nccl.core.bootstrap._channels import Deadline, Message, raise_if_failure
+from nccl._launch.channels import Deadline, Message, raise_if_failure
+from nccl._waiting import resolve_timeout
 
 # MPI cannot cancel a collective: what an unfinished one writes to must live as long as MPI does.
 _unfinished: list[object] = []

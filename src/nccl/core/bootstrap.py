@@ -32,27 +32,27 @@ class Bootstrap:
         Works under ``python -m nccl run``, ``torchrun``, ``mpirun`` and ``srun``. Under plain
         ``python`` it gives a communicator of one rank on the current GPU.
         """
-        from nccl.core.bootstrap import _rendezvous
+        from nccl._launch import rendezvous
 
-        return _rendezvous.from_env(cls, config, timeout)
+        return rendezvous.from_env(cls, config, timeout)
 
     @classmethod
     def from_mpi(
         cls, comm: Any = None, *, config: NCCLConfig | None = None, timeout: float | None = None
     ) -> Self:
         """Join the ranks of an mpi4py communicator (default ``COMM_WORLD``) on the current GPU."""
-        from nccl.core.bootstrap import _rendezvous
+        from nccl._launch import rendezvous
 
-        return _rendezvous.from_mpi(cls, comm, config, timeout)
+        return rendezvous.from_mpi(cls, comm, config, timeout)
 
     @classmethod
     def from_torch(
         cls, group: Any = None, *, config: NCCLConfig | None = None, timeout: float | None = None
     ) -> Self:
         """Join the ranks of a ``torch.distributed`` group (default: all) on the current GPU."""
-        from nccl.core.bootstrap import _rendezvous
+        from nccl._launch import rendezvous
 
-        return _rendezvous.from_torch(cls, group, config, timeout)
+        return rendezvous.from_torch(cls, group, config, timeout)
 
     @classmethod
     def from_store(
@@ -71,6 +71,6 @@ class Bootstrap:
         or raise ``KeyError``. Both are called from helper threads. A store can be used again and
         again, but by one set of ranks at a time.
         """
-        from nccl.core.bootstrap import _rendezvous
+        from nccl._launch import rendezvous
 
-        return _rendezvous.from_store(cls, store, rank, nranks, config, timeout)
+        return rendezvous.from_store(cls, store, rank, nranks, config, timeout)

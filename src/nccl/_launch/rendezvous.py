@@ -15,11 +15,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nccl import _library
+from nccl import _library, _waiting
 from nccl._errors import NcclInvalid
-from nccl.core import NCCLConfig, _waiting
-from nccl.core.bootstrap import _launchers
-from nccl.core.bootstrap._channels import (
+from nccl._launch import launchers
+from nccl._launch.channels import (
     Alone,
     Channel,
     Deadline,
@@ -30,8 +29,9 @@ from nccl.core.bootstrap._channels import (
     describe_failure,
     raise_if_failure,
 )
-from nccl.core.bootstrap._launchers import FOLDER_VARIABLE, Placement
-from nccl.core.bootstrap._mpi import MpiChannel, import_mpi
+from nccl._launch.launchers import FOLDER_VARIABLE, Placement
+from nccl._launch.mpi import MpiChannel, import_mpi
+from nccl.core.config import NCCLConfig
 from nccl.core.utils import UniqueId, get_unique_id
 
 _CHECK_SECONDS = 0.25
@@ -39,7 +39,7 @@ _SECONDS_TO_REPORT_BAD_TIMEOUT = 5.0
 
 
 def from_env(cls: Any, config: NCCLConfig | None, timeout: float | None) -> Any:
-    placement = _launchers.detect()
+    placement = launchers.detect()
     if placement is None:
         return _join(cls, 0, 1, lambda _: Alone(), config, timeout)
     connect = functools.partial(_launcher_channel, placement, timeout)
@@ -161,10 +161,10 @@ def _prepare(
     """Do all that can fail on this rank alone, and describe the rank to the others."""
     if config is not None and not isinstance(config, NCCLConfig):
         raise NcclInvalid(f"config must be an NCCLConfig or None, not {type(config).__name__}")
-    _launchers.separate_nodes_if_asked()
+    launchers.separate_nodes_if_asked()
     library = _library.load()
     if placement is not None:
-        _launchers.choose_gpu(placement)
+        launchers.choose_gpu(placement)
     report: Message = {
         "nranks": nranks,
         "backend": library.backend,
@@ -219,7 +219,7 @@ def _launcher_channel(placement: Placement, timeout: float | None, deadline: Dea
     """The first way to reach the other ranks: torchrun's store, mpi4py, or a shared folder."""
     launcher, rank, nranks = placement
     remedy = ""
-    if launcher is _launchers.TORCHRUN:
+    if launcher is launchers.TORCHRUN:
         if missing := [name for name in launcher.job if not os.environ.get(name)]:
             remedy = f"Set {' and '.join(missing)} as torchrun does"
         elif importlib.util.find_spec("torch") is None:
@@ -228,7 +228,7 @@ def _launcher_channel(placement: Placement, timeout: float | None, deadline: Dea
             return StoreChannel(_torchrun_store(placement, deadline), rank, nranks, deadline)
     # Without a process manager to talk to, starting MPI gives one rank or ends the process.
     managed = any(name in os.environ for name in ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"))
-    if launcher is not _launchers.RUN and managed:
+    if launcher is not launchers.RUN and managed:
         try:
             world = import_mpi(timeout).COMM_WORLD
         except (ImportError, NcclInvalid) as error:
@@ -249,7 +249,7 @@ def _launcher_channel(placement: Placement, timeout: float | None, deadline: Dea
     )
 
 
-def _folder_store(folder: str, launcher: _launchers.Launcher) -> FolderStore:
+def _folder_store(folder: str, launcher: launchers.Launcher) -> FolderStore:
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
         if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
@@ -258,7 +258,7 @@ def _folder_store(folder: str, launcher: _launchers.Launcher) -> FolderStore:
         raise NcclInvalid(
             f"{FOLDER_VARIABLE}={folder} must be a writable folder: {error}"
         ) from None
-    if launcher is _launchers.RUN:
+    if launcher is launchers.RUN:
         return FolderStore(folder)
     # Jobs that share the folder at the same time must not answer each other.
     job = "\n".join(os.environ.get(name, "") for name in launcher.job)
@@ -278,7 +278,7 @@ def _torchrun_store(placement: Placement, deadline: Deadline) -> Any:
     dist = _running_torch_distributed()
     if dist and (dist.get_rank(), dist.get_world_size()) == placement[1:]:
         return dist.distributed_c10d._get_default_store()
-    address, port = os.environ["MASTER_ADDR"], _launchers.read_integer("MASTER_PORT") or 0
+    address, port = os.environ["MASTER_ADDR"], launchers.read_integer("MASTER_PORT") or 0
     if not 0 < port < 2**16:
         raise NcclInvalid(f"MASTER_PORT={port} must be from 1 to 65535")
     if (address, port) not in _tcp_stores:
