@@ -8,7 +8,10 @@ import threading
 import weakref
 from typing import Any
 
-from . import _dlpack, _hip
+from nccl._arrays import dlpack
+from nccl.bindings._internal.native import export_dlpack
+
+from . import _hip
 from ._stream import Stream
 from .typing import DevicePointerType
 
@@ -191,11 +194,11 @@ class Buffer:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if not self.is_device_accessible:
-            return _dlpack.CPU, 0
+            return dlpack.CPU, 0
         nvidia, device_id = _hip.on_nvidia(), self.device_id
         if device_id < 0:
-            return _dlpack.CUDA_HOST if nvidia else _dlpack.ROCM_HOST, 0
-        return _dlpack.CUDA if nvidia else _dlpack.ROCM, device_id
+            return dlpack.CUDA_HOST if nvidia else dlpack.ROCM_HOST, 0
+        return dlpack.CUDA if nvidia else dlpack.ROCM, device_id
 
     def __dlpack__(
         self,
@@ -212,9 +215,7 @@ class Buffer:
         with self._lock:
             export = _Export(self._open())
         versioned = max_version is not None and max_version[0] >= 1
-        return _dlpack.native().export_dlpack(
-            export, export.allocation.ptr, self._size, *device, versioned
-        )
+        return export_dlpack(export, export.allocation.ptr, self._size, *device, versioned)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Buffer cannot be pickled or copied: its address belongs to one owner")
