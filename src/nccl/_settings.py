@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)
 _SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
+_BACKENDS = {"host": "host", "rccl": "rccl"}
 _SECONDS_IN = {"ms": 0.001, "sec": 1, "s": 1, "min": 60, "m": 60, "h": 3600, "": 1}
 
 #: By variable, the function that reads it.
@@ -68,5 +69,9 @@ def _as_rccl_reads(text: str) -> bool | None:
 default_timeout = setting(
     "NCCL4PY_TIMEOUT", _seconds, None, "a positive number of seconds (300, 30s, 5min) or to inf"
 )
+chosen_backend = setting(
+    "NCCL4PY_BACKEND", lambda text: _BACKENDS[text.lower()], None, "'host' or 'rccl'"
+)
+cuda_shim = switch("NCCL4PY_CUDA_SHIM", True)
 host_memory_allowed = switch("NCCL4PY_ALLOW_HOST_MEMORY")
 forced_blocking = setting("NCCL_COMM_BLOCKING", _as_rccl_reads, None, "1 or 0")

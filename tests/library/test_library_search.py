@@ -56,21 +56,26 @@ def test_the_search_order(server):
         f"{SITE}/torch/lib",
         f"{SITE}/_rocm_sdk_libraries_gfx94X_dcgpu/lib",
         "venv/lib",
+        "module",
+        "another module",
         "rocm/lib",
         "rocm/lib64",
         "hip/lib",
         "opt/rocm/lib",
-        "system",
     ]
     copies = [server.add_rccl(folder) for folder in folders]
     server.env |= {"ROCM_PATH": server.root / "rocm", "HIP_PATH": server.root / "hip"}
     # With nothing on PATH, neither gcc nor ldconfig can help.
-    server.env |= {"LD_LIBRARY_PATH": server.root / "system", "PATH": server.root / "nowhere"}
+    server.env["PATH"] = server.root / "nowhere"
+    server.env["LD_LIBRARY_PATH"] = f"{server.root}/module::{server.root}/another module"
+    listed = server.run("print(json.dumps(_library.installed_copies()))").stdout
+    assert [path for path, _ in json.loads(listed)] == copies
     for copy in copies:
         result = choose(server)
         assert (result["path"], result["backend"], result["rccl"]) == (copy, "rccl", [copy])
         assert result["warnings"] == []
         os.remove(copy)
+    assert f"\n  {RCCL}: not found" in choose(server)["error"]  # the loader is asked last
 
 
 def test_the_versioned_name_comes_first_and_the_bare_one_serves(server):
@@ -203,6 +208,14 @@ def test_a_machine_with_no_gpu_gets_the_host_backend_even_with_rccl(laptop):
 
 def test_a_gpu_counts_where_sysfs_is_hidden(laptop):
     laptop.write("dev/kfd")
+    rccl = laptop.add_rccl("opt/rocm/lib")
+    assert choose(laptop)["path"] == rccl
+
+
+def test_under_wsl_the_gpu_is_dev_dxg(laptop):
+    laptop.write("dev/dxg")  # which is there whatever the GPU's make
+    result = choose(laptop)
+    assert result["backend"] == "host" and "AMD" not in result["reason"]
     rccl = laptop.add_rccl("opt/rocm/lib")
     assert choose(laptop)["path"] == rccl
 

@@ -8,7 +8,8 @@ import warnings
 from _thread import RLock
 from collections.abc import Iterator
 
-from nccl._errors import NotSupportedError
+from nccl import _settings
+from nccl._errors import NotSupportedError, WrongValue
 from nccl._library import places
 from nccl._library.places import mapped
 
@@ -85,13 +86,11 @@ def load(trace: list[tuple[str, str]] | None = None) -> Library:
 
 
 def _choose(trace: list[tuple[str, str]]) -> Library:
-    backend = os.environ.get("NCCL4PY_BACKEND", "").strip().lower()
+    try:
+        backend = _settings.chosen_backend()
+    except WrongValue as error:
+        raise NotSupportedError(error.msg) from None
     named = os.environ.get("NCCL_LIBRARY")
-    if backend not in ("", "host", "rccl"):
-        raise NotSupportedError(
-            f"NCCL4PY_BACKEND is {os.environ['NCCL4PY_BACKEND']!r}: set it to 'host' or 'rccl', "
-            "or unset it"
-        )
     if backend == "host":
         ignored = ", which overrides NCCL_LIBRARY" if named else ""
         return _open_host(f"NCCL4PY_BACKEND is 'host'{ignored}.", trace)
@@ -109,14 +108,15 @@ def _choose(trace: list[tuple[str, str]]) -> Library:
     for path, where in _rccl_candidates():
         if library := _open(path, f"It is the first RCCL in the search order: {where}.", trace):
             return library
+    gpu = "WSL's GPU device" if places.under_wsl() else "an AMD GPU"
     if backend:
         problem = "NCCL4PY_BACKEND is 'rccl', but RCCL cannot be loaded."
     elif any(outcome != ABSENT for _, outcome in trace):
-        problem = "This machine has an AMD GPU and RCCL, but RCCL cannot be loaded."
+        problem = f"This machine has {gpu} and RCCL, but RCCL cannot be loaded."
     elif hip := find_hip():
-        problem = f"This machine has an AMD GPU and HIP ({hip}), but no RCCL."
+        problem = f"This machine has {gpu} and HIP ({hip}), but no RCCL."
     else:
-        return _open_host("This machine has an AMD GPU, but neither RCCL nor HIP.", trace)
+        return _open_host(f"This machine has {gpu}, but neither RCCL nor HIP.", trace)
     raise _error(
         problem,
         trace,
@@ -143,6 +143,15 @@ def _rccl_candidates() -> Iterator[tuple[str, str]]:
                 yield os.path.join(folder, name), where
     for name in _RCCL_NAMES:
         yield name, "on the system's library path"
+
+
+def installed_copies() -> list[tuple[str, str]]:
+    """Each RCCL in the folders that are searched, best first, with the words for its place."""
+    copies: dict[str, tuple[str, str]] = {}
+    for path, where in _rccl_candidates():
+        if os.path.isabs(path) and os.path.exists(path):
+            copies.setdefault(os.path.realpath(path), (path, where))
+    return list(copies.values())
 
 
 def _open(path: str, reason: str, trace: list[tuple[str, str]]) -> Library | None:

@@ -70,8 +70,22 @@ def gpu_nodes() -> list[dict[str, int]]:
     return nodes
 
 
+def under_wsl() -> bool:
+    """Whether GPUs are reached through Windows, whose device file does not tell their make."""
+    return os.path.exists(on_machine("/dev/dxg")) and not os.path.exists(on_machine("/dev/kfd"))
+
+
+def only_nvidia_gpus() -> bool:
+    """Whether this machine has NVIDIA's driver, and no GPU that is known to be AMD's."""
+    drivers = "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"
+    has_driver = any(os.path.exists(on_machine(path)) for path in drivers)
+    return has_driver and (under_wsl() or why_no_gpu() is not None)
+
+
 def why_no_gpu() -> str | None:
-    """Why this machine counts as having no AMD GPU; None if it has one."""
+    """Why this machine counts as having no AMD GPU; None if it has one, or may have."""
+    if under_wsl():
+        return None
     if not os.path.exists(on_machine("/dev/kfd")):
         return "there is no /dev/kfd"
     # Where /sys is hidden, the device file is all there is to go by.
@@ -89,16 +103,20 @@ def folders() -> Iterator[tuple[str, str]]:
         yield folder, "in torch's wheel"
     for folder in _rocm_sdk_folders():
         yield folder, "in rocm_sdk's wheels"
-    for prefix, where in (
-        (sys.prefix, "in the Python environment"),
-        (os.environ.get("ROCM_PATH"), "under ROCM_PATH"),
-        (os.environ.get("HIP_PATH"), "under HIP_PATH"),
-        (on_machine("/opt/rocm"), "under /opt/rocm"),
-    ):
-        # The system's own Python has no environment, and must not put /usr before ROCM_PATH.
-        if prefix and not (prefix is sys.prefix and prefix == "/usr"):
-            yield os.path.abspath(os.path.join(prefix, "lib")), where
-            yield os.path.abspath(os.path.join(prefix, "lib64")), where
+    if sys.prefix != "/usr":  # the system's own Python has no environment
+        yield from _under(sys.prefix, "in the Python environment")
+    # A site's RCCL module adds itself here, and leaves ROCM_PATH as the ROCm module set it.
+    for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").replace(";", ":").split(":")):
+        yield os.path.abspath(folder), "on LD_LIBRARY_PATH"
+    yield from _under(os.environ.get("ROCM_PATH"), "under ROCM_PATH")
+    yield from _under(os.environ.get("HIP_PATH"), "under HIP_PATH")
+    yield from _under(on_machine("/opt/rocm"), "under /opt/rocm")
+
+
+def _under(prefix: str | None, where: str) -> Iterator[tuple[str, str]]:
+    if prefix:
+        for name in ("lib", "lib64"):
+            yield os.path.abspath(os.path.join(prefix, name)), where
 
 
 def wheel_runtime_folders() -> list[str]:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from nccl import _library, bindings
+from nccl import _library, _settings, bindings
 from nccl._errors import NcclInvalid, WrongType, WrongValue
 from nccl._waiting import warn
 from nccl.bindings._internal import symbols
@@ -136,9 +135,8 @@ def communicator_struct(config: NCCLConfig | None) -> bindings.Config | None:
 
 def is_blocking(config: NCCLConfig | None, inherited: bool = True) -> bool:
     """The mode that a communicator made with `config` will have."""
-    forced = os.environ.get("NCCL_COMM_BLOCKING", "").strip()
-    if forced in ("0", "1"):
-        return forced == "1"
+    if (forced := _settings.forced_blocking()) is not None:
+        return forced
     if config is None:
         return inherited
     return config.blocking is None or bool(config.blocking)
