@@ -143,6 +143,13 @@ class Runtime:
         name = properties.raw[_ARCHITECTURE_OFFSET:].partition(b"\0")[0]
         return name.partition(b":")[0].decode()  # "gfx942:sramecc+:xnack-"
 
+    def bus_id(self, device: int) -> str:
+        """A GPU's PCI address, which is the same in every process; empty if unknown."""
+        text = ctypes.create_string_buffer(32)
+        with suppress(AttributeError, HIPError):
+            self._call("DeviceGetPCIBusId", text, c_int(len(text)), c_int(device))
+        return text.value.decode().lower()
+
     def malloc(self, size: int) -> int:
         ptr = c_void_p()
         self._call("Malloc", byref(ptr), c_size_t(size))
