@@ -16,11 +16,11 @@ def integer(
 ) -> int:
     """`value` as an int from `low` to `high`. Anything with `__index__` will do."""
     if not bools and type(value).__name__ in ("bool", "bool_"):
-        raise WrongType(f"{name} must not be a bool: pass an integer.")
+        raise WrongType(f"{name} must be an integer, and must not be a bool.")
     try:
         number = operator.index(value)
     except TypeError:
         raise WrongType(f"{name} must be an integer, not {value!r}.") from None
     if not low <= number <= high:
-        raise WrongValue(f"{name} is {number}, out of range: pass one from {low} to {high}.")
+        raise WrongValue(f"{name} is {number}, out of range: {name} must be from {low} to {high}.")
     return number

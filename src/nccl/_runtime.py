@@ -11,7 +11,7 @@ import ctypes
 from collections.abc import Iterable
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from nccl import _library
 from nccl._errors import NotSupportedError
@@ -27,7 +27,7 @@ _MEMCPY_DEFAULT = 4
 _MEMORY_KINDS: dict[int, MemoryKind] = {0: "pageable", 1: "pinned", 3: "managed"}
 # hipDeviceProp_tR0600 has had this layout since ROCm 6.0: the suffix names the layout.
 _PROPERTIES_SIZE = 1472
-_ARCHITECTURE_OFFSET = 1160
+_UUID_OFFSET, _CAPABILITY_OFFSET, _ARCHITECTURE_OFFSET = 256, 360, 1160
 _CUDA_RUNTIMES = ("libcudart.so.13", "libcudart.so.12", "/usr/local/cuda/lib64/libcudart.so")
 
 
@@ -40,6 +40,14 @@ class HIPError(RuntimeError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.status, str(self))
+
+
+class DeviceFacts(NamedTuple):
+    name: str
+    uuid: bytes
+    major: int
+    minor: int
+    architecture: str
 
 
 class _PointerAttributes(ctypes.Structure):
@@ -135,13 +143,28 @@ class Runtime:
         kind = _MEMORY_KINDS.get(found.type, "device")
         return kind, -1 if kind == "pageable" else found.device
 
+    def facts(self, device: int) -> DeviceFacts:
+        properties = ctypes.create_string_buffer(_PROPERTIES_SIZE)
+        self._call("GetDevicePropertiesR0600", properties, c_int(device))
+        name, architecture = (
+            properties.raw[start:].partition(b"\0")[0].decode(errors="replace")
+            for start in (0, _ARCHITECTURE_OFFSET)
+        )
+        uuid = properties.raw[_UUID_OFFSET : _UUID_OFFSET + 16]
+        major, minor = (c_int * 2).from_buffer(properties, _CAPABILITY_OFFSET)
+        # The architecture comes with its features: "gfx942:sramecc+:xnack-".
+        return DeviceFacts(name, uuid, major, minor, architecture.partition(":")[0])
+
     def architecture(self, device: int) -> str:
         if self.nvidia or not hasattr(self._handle, "hipGetDevicePropertiesR0600"):
             return ""
-        properties = ctypes.create_string_buffer(_PROPERTIES_SIZE)
-        self._call("GetDevicePropertiesR0600", properties, c_int(device))
-        name = properties.raw[_ARCHITECTURE_OFFSET:].partition(b"\0")[0]
-        return name.partition(b":")[0].decode()  # "gfx942:sramecc+:xnack-"
+        return self.facts(device).architecture
+
+    def memory(self) -> tuple[int, int]:
+        """The current GPU's free and total bytes."""
+        free, total = c_size_t(), c_size_t()
+        self._call("MemGetInfo", byref(free), byref(total))
+        return free.value, total.value
 
     def bus_id(self, device: int) -> str:
         """A GPU's PCI address, which is the same in every process; empty if unknown."""

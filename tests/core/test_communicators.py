@@ -80,8 +80,8 @@ def test_init_all_with_no_devices():
 class TestOneThreadManyRanks:
     def test_init_all_defaults_to_one_rank(self):
         (comm,) = nc.Communicator.init_all()
-        with comm, refused("no GPU"):
-            _ = comm.device
+        with comm:
+            assert comm.nranks == 1
 
     def test_grouped_calls(self, mem):
         comms = nc.Communicator.init_all(3)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from nccl._hip_compat.cuda_core_shim import Device, Event, Stream
-from nccl.core import NcclInvalid, cuda
+from nccl.core import SUM, NcclInvalid, cuda
+from support.machine import on_gpu
 from support.stand_in import current_device, needs_hip_python, on_stand_in
 
 
@@ -44,6 +45,31 @@ def test_none_is_the_null_stream_and_no_event():
 def test_what_is_not_a_stream_is_refused(stream):
     with pytest.raises(NcclInvalid, match="stream"):
         cuda.get_stream_ptr(stream)
+
+
+@pytest.mark.parametrize("handle", [1, 2])
+@on_stand_in()
+def test_cudas_default_streams_become_hips_null_stream(handle):
+    for stream in (
+        handle,
+        np.int64(handle),
+        Stream.from_handle(handle),
+        with_protocol((0, handle)),
+    ):
+        assert cuda.get_stream_ptr(stream) == 0
+    assert cuda.get_stream_ptr(3) == 3
+
+
+def test_torchs_cpu_streams_suit_only_the_host_backend(comm, mem):
+    torch = pytest.importorskip("torch")
+    for stream in (torch.cpu.Stream(), torch.cpu.current_stream(), torch.Stream(device="cpu")):
+        result = mem.zeros(2)
+        if on_gpu():
+            with pytest.raises(NcclInvalid, match="stream for the cpu"):
+                comm.allreduce(mem.full(2, 3), result, SUM, stream=stream)
+        else:
+            comm.allreduce(mem.full(2, 3), result, SUM, stream=stream)
+            assert mem.list(result) == [3, 3]
 
 
 def test_events():

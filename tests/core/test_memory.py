@@ -110,8 +110,6 @@ def test_on_the_host_backend_numpy_sees_the_result_of_a_collective(comm):
     buffer = mem_alloc(4, device=0)
     comm.allreduce(np.array([1, -2, 3, 4], np.int8), buffer, nccl.core.SUM)
     assert np.from_dlpack(buffer).tolist() == [1, -2, 3, 4]
-    with pytest.raises(NcclInvalid, match="no GPU"):
-        _ = buffer.memory_resource.device
 
 
 def test_a_collective_refuses_a_freed_buffer(comm):

@@ -60,6 +60,16 @@ def test_framework_streams_and_devices(torch):
     assert get_stream_ptr(of_cupy) == of_cupy.ptr != 0
     assert get_stream_ptr(cupy.cuda.Stream.null) == 0
     assert get_device_id(cupy.cuda.Device(0)) == 0
+    with torch.cuda.stream(of_torch):
+        assert get_stream_ptr(torch.accelerator.current_stream()) == of_torch.cuda_stream
+
+
+@needs_hip_python
+def test_a_device_describes_itself_as_torch_does(torch):
+    device, expected = Device(0), torch.cuda.get_device_properties(0)
+    assert device.name == expected.name
+    assert device.compute_capability == (expected.major, expected.minor)
+    assert device.to_system_device().memory_info.total == torch.cuda.mem_get_info(0)[1]
 
 
 @needs_hip_python

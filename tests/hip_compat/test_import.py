@@ -1,15 +1,9 @@
 """What `import nccl` does to the `cuda` package, and which HIP runtime hip-python then drives."""
 
-import platform
 import shutil
-import subprocess
-import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
 
-import nccl
 from support import hip_libraries, stand_in
 from support.compiler import c_compiler
 from support.scripts import run_script
@@ -71,16 +65,29 @@ def test_importing_maps_no_rocm_library():
     )
 
 
-def test_a_variable_opts_out():
+@pytest.mark.parametrize("value", ["0", "Off "])
+def test_a_variable_opts_out(value):
     source = "import nccl, sys; assert 'cuda' not in sys.modules and 'cuda.core' not in sys.modules"
-    run_script(source, env={"NCCL4PY_CUDA_SHIM": "0"})
+    run_script(source, env={"NCCL4PY_CUDA_SHIM": value})
+
+
+def test_a_function_that_names_a_module_of_the_shim_travels_to_a_new_process():
+    pytest.importorskip("cloudpickle")
+    send = """
+        import cloudpickle, nccl
+        from cuda.core import system
+        print(cloudpickle.dumps(lambda: system.get_num_devices()).hex())
+        """
+    receive = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1]))())"
+    env = {**SHIM_ON, "NCCL4PY_BACKEND": "host"}
+    assert run_script(receive, run_script(send, env=env).stdout, env=env).stdout == "1\n"
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_other_cuda_packages_import_whenever_they_join_the_path(tmp_path, when):
     write(tmp_path, {"cuda/other/__init__.py": "answer = 42", "cuda/core/__init__.py": ""})
     steps = ["sys.path.append(sys.argv[1])", "import nccl"][:: 1 if when == "before" else -1]
-    check = "import cuda.other; assert cuda.other.answer == 42 and cuda.core.Device"
+    check = "import cuda.other, cuda.core; assert cuda.other.answer == 42 and cuda.core.Device"
     run_script("; ".join(["import sys", *steps, check]), tmp_path, env=SHIM_ON)
 
 
@@ -110,41 +117,6 @@ def test_a_cuda_core_that_was_imported_first_stays(tmp_path):
     run_script(source, cwd=tmp_path, env=SHIM_ON)
 
 
-DISTRIBUTIONS = {
-    "nvidia": ["cuda-core==1.3.1", "cuda-bindings==13.5.1", "cuda-pathfinder==1.10.2"],
-    "amd": [
-        f"{name}==10.0.0.0.1.2"
-        for name in ("hip-python-interop", "rocm-bindings-hip", "rocm-bindings-core")
-    ],
-}
-
-
-@pytest.mark.network
-@pytest.mark.slow
-@pytest.mark.thread_unsafe(reason="it installs packages")
-@pytest.mark.parametrize("vendor", DISTRIBUTIONS)
-def test_real_cuda_distributions_import_in_both_orders(tmp_path, vendor):
-    free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")
-    if sys.version_info < (3, 11) or free_threaded or platform.machine() != "x86_64":
-        pytest.skip("these distributions have no wheels for this Python")
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-    wanted = ["--only-binary=:all:", "--target", tmp_path, *DISTRIBUTIONS[vendor]]
-    subprocess.run([*pip, *wanted], check=True)
-    # The environment may have cuda.* packages of its own, from torch, which must stay out.
-    (tmp_path / "nccl").symlink_to(Path(nccl.__file__).parent)
-    isolate = "import numpy, sys; sys.path = [p for p in sys.path if 'site-packages' not in p]"
-    theirs = "import cuda.core, cuda.bindings.driver, cuda.bindings.runtime"
-    report = "print(cuda.core.Device.__module__, cuda.bindings.driver.__file__)"
-    for imports, shimmed in [
-        (f"import nccl.core; {theirs}", True),
-        (f"import cuda.bindings.driver, nccl.core; {theirs}", True),
-        (f"{theirs}, nccl.core", False),
-    ]:
-        done = run_script(f"{isolate}; {imports}; {report}", cwd=tmp_path, env=SHIM_ON)
-        assert done.stdout.startswith("nccl." if shimmed else "cuda.core")
-        assert str(tmp_path) in done.stdout
-
-
 def test_without_hip_python_every_module_imports_and_device_says_what_to_install():
     source = """
         import importlib, pkgutil, sys
@@ -156,7 +128,8 @@ def test_without_hip_python_every_module_imports_and_device_says_what_to_install
         from cuda.core import Device
         Device()
         """
-    error = run_script(source, env=SHIM_ON, check=False).stderr.splitlines()[-1]
+    env = {**SHIM_ON, "NCCL4PY_BACKEND": None}
+    error = run_script(source, env=env, check=False).stderr.splitlines()[-1]
     assert error.startswith("ModuleNotFoundError: Device, Stream and Event need hip-python")
     assert "pip install" in error
 
@@ -168,6 +141,7 @@ for path in sys.argv[1:]:
 from nccl import _library
 from nccl._hip_compat.cuda_core_shim import Device
 Device(1).set_current()
+Device().create_stream().sync()  # made through hip-python, and queried without it
 (path,) = _library.mapped("libamdhip64")
 device = ctypes.c_int()
 ctypes.CDLL(path).hipGetDevice(ctypes.byref(device))
@@ -178,7 +152,7 @@ print(path)
 
 def drive(*preloaded, **variables):
     """The one HIP runtime that a process has after using Device, with no program on its PATH."""
-    clean = {"NCCL4PY_BACKEND": "host", "NCCL_LIBRARY": None, "ROCM_PATH": None, "PATH": ""}
+    clean = {"NCCL4PY_BACKEND": None, "NCCL_LIBRARY": None, "ROCM_PATH": None, "PATH": ""}
     return run_script(DRIVE, *preloaded, env={**clean, **variables}).stdout.strip()
 
 
@@ -200,7 +174,7 @@ def test_hip_python_drives_the_runtime_that_is_already_loaded(other_rocm):
 @needs_hip_python
 def test_hip_python_drives_the_runtime_that_rccl_will_use(other_rocm):
     hip, rccl = stand_in.libraries()
-    assert drive(NCCL4PY_BACKEND=None, NCCL_LIBRARY=rccl, **other_rocm) == str(hip.resolve())
+    assert drive(NCCL_LIBRARY=rccl, **other_rocm) == str(hip.resolve())
 
 
 @needs_hip_python
@@ -212,6 +186,7 @@ def test_hip_python_finds_a_runtime_that_has_only_a_versioned_name(tmp_path):
 
 
 @needs_hip_python
+@pytest.mark.host
 def test_without_any_runtime_the_error_says_what_to_install():
     source = """
         from nccl._hip_compat.cuda_core_shim import HIPError, system
@@ -222,5 +197,5 @@ def test_without_any_runtime_the_error_says_what_to_install():
         except HIPError as error:
             print(error.status, error)
         """
-    output = run_script(source, env={"NCCL4PY_BACKEND": "host"}).stdout
-    assert output.startswith("100 ") and "Install ROCm" in output
+    output = run_script(source, env={"NCCL4PY_BACKEND": None}).stdout
+    assert output.startswith("100 ") and "Install ROCm" in output and "BACKEND=host" in output

@@ -7,6 +7,7 @@ import pickle
 import signal
 import threading
 import types
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -30,6 +31,32 @@ def test_there_is_one_device_for_each_thread_and_number():
         other = pool.submit(Device, 1).result()
     assert other is not Device(1) and other == Device(1) != Device(0)
     assert pickle.loads(pickle.dumps(other)) is Device(1)
+
+
+@needs_hip_python
+@on_stand_in()
+def test_a_device_describes_itself():
+    device = Device(1)
+    assert (device.name, device.uuid) == ("stand-in GPU", "GPU-000000000000abc1")
+    assert device.compute_capability == (9, 4) and device.compute_capability.minor == 4
+    memory = device.to_system_device().memory_info
+    assert (memory.free, memory.used, memory.total, current_device()) == (1000, 3001, 4001, 0)
+
+
+@needs_hip_python
+@on_stand_in()
+def test_a_copy_waits_for_its_stream():
+    values, stream = np.arange(4, dtype=np.int8), Device().create_stream()
+    buffer = Device(1).allocate(4)
+    assert (buffer.device_id, current_device()) == (1, 0)
+    source = Buffer.from_handle(values.ctypes.data, 4)
+    with stuck(stream.handle, 700), pytest.raises(HIPError):
+        buffer.copy_from(source, stream=stream)
+    buffer.copy_from(source, stream=stream)
+    duplicate = buffer.copy_to(stream=stream)
+    assert stand_in.bytes_at(duplicate.handle, 4).tolist() == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match="sizes differ"):
+        buffer.copy_to(Buffer.allocate(3), stream=stream)
 
 
 @needs_hip_python
@@ -135,8 +162,8 @@ def test_sync_waits_for_the_work_and_lets_other_threads_run(waiter):
     with ThreadPoolExecutor(1) as pool:  # whose current device is 0
         with stuck(stream.handle):
             waiting = pool.submit(waiters.get(waiter, stream).sync)
-            threading.Event().wait(0.05)
-            assert not waiting.done()
+            with pytest.raises(futures.TimeoutError):
+                waiting.result(0.05)
         waiting.result(30)
 
 

@@ -2,6 +2,7 @@
  * an NVIDIA GPU. The two agree on the status codes, flags and enum values that pass through here.
  */
 #include <cuda_runtime_api.h>
+#include <string.h>
 
 #define FORWARD(name, parameters, arguments) \
     int hip##name parameters { return cuda##name arguments; }
@@ -12,6 +13,7 @@ FORWARD(GetDevice, (int *device), (device))
 FORWARD(SetDevice, (int device), (device))
 FORWARD(DeviceSynchronize, (void), ())
 FORWARD(Malloc, (void **out, size_t size), (out, size))
+FORWARD(MemGetInfo, (size_t *unused, size_t *total), (unused, total))
 FORWARD(Free, (void *ptr), (ptr))
 FORWARD(Memcpy, (void *dst, const void *src, size_t size, int kind), (dst, src, size, kind))
 FORWARD(StreamCreateWithPriority, (cudaStream_t *out, unsigned flags, int priority),
@@ -28,6 +30,15 @@ FORWARD(EventRecord, (cudaEvent_t event, cudaStream_t stream), (event, stream))
 
 const char *hipGetErrorName(int status) { return cudaGetErrorName(status); }
 const char *hipGetErrorString(int status) { return cudaGetErrorString(status); }
+
+int hipGetDevicePropertiesR0600(char *out, int device) {
+    struct cudaDeviceProp found = {0};
+    int status = cudaGetDeviceProperties(&found, device);
+    memcpy(out, found.name, 256);
+    memcpy(out + 256, &found.uuid, 16);
+    memcpy(out + 360, (int[]){found.major, found.minor}, 2 * sizeof(int));
+    return status;
+}
 
 typedef struct {
     int type, device;

@@ -126,9 +126,16 @@ int hipSetDevice(int device) {
 int hipGetDevicePropertiesR0600(char *properties, int device) {
     memset(properties, 0, 1472);
     strcpy(properties, "stand-in GPU");
+    sprintf(properties + 256, "%016x", 0xabc0 + device);
+    memcpy(properties + 360, (int[]){9, 4}, 2 * sizeof(int));
     snprintf(properties + 1160, 256, "%s:sramecc+:xnack-",
              setting("STAND_IN_HIP_ARCHITECTURE", "gfx942"));
     return check_device(device);
+}
+
+int hipMemGetInfo(size_t *unused, size_t *total) {
+    *unused = 1000, *total = 4000 + current;
+    return OK;
 }
 
 int hipMalloc(void **out, size_t size) { return allocate(out, size, DEVICE); }

@@ -113,6 +113,8 @@ def test_layouts_and_constants_are_those_of_hip_python():
     assert properties.c_sizeof() == _runtime._PROPERTIES_SIZE
     ctypes.memmove(int(properties) + _runtime._ARCHITECTURE_OFFSET, b"gfx0\0", 5)
     assert properties.gcnArchName in (b"gfx0", "gfx0")
+    ctypes.memmove(int(properties) + _runtime._CAPABILITY_OFFSET, (ctypes.c_int * 2)(9, 4), 8)
+    assert (properties.major, properties.minor) == (9, 4)
 
     ours = _runtime._PointerAttributes(type=3, device=7, is_managed=5)
     theirs = hip.hipPointerAttribute_t()

@@ -84,7 +84,7 @@ def check() -> int:
     """Drive the stand-in through the installed shim and hip-python; give the exit status."""
     with tempfile.TemporaryDirectory() as folder:
         preload = f"import ctypes; ctypes.CDLL({str(build_hip(Path(folder)))!r})"
-        variables = {**os.environ, "NCCL4PY_BACKEND": "host", "STAND_IN_HIP_DEVICES": "2"}
+        variables = {**os.environ, "NCCL4PY_BACKEND": "", "STAND_IN_HIP_DEVICES": "2"}
         return subprocess.run([sys.executable, "-c", preload + _CHECK], env=variables).returncode
 
 

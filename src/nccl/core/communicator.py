@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, SupportsIndex
 
 from nccl import _library, _runtime, bindings
 from nccl._errors import NcclInvalid
-from nccl._hip_compat.cuda_core_shim import Device
+from nccl._hip_compat.cuda_core_shim import Device, _drivers
 from nccl._waiting import expiry, resolve_timeout, wait_until
 from nccl.bindings import Result
 from nccl.bindings._internal import native, symbols
@@ -80,6 +80,8 @@ class Communicator(Collectives, Uneven, Creation, Bootstrap, Registration, Prope
         """The GPU, as a `cuda.core` Device. The host backend has none, and raises."""
         link: Link = self._link.identify()
         library = _library.load()
+        if _drivers.on_host():
+            return Device()
         if library.backend == "host":
             raise NcclInvalid(
                 f"this communicator has no GPU: it runs on the host backend. {library.reason} "

@@ -5,15 +5,15 @@ Only `get_cuda_device`, and `get_cuda_stream` for a stream that is not a handle,
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import numpy as np
 
 from nccl import _runtime
 from nccl._errors import Closed, WrongType, WrongValue
-from nccl._hip_compat.cuda_core_shim import Device, Event, Stream
+from nccl._hip_compat.cuda_core_shim import Device, Event, Stream, _drivers
 from nccl._hip_compat.cuda_core_shim._stream import stream_handle
+from nccl._integers import INT_MAX, integer
 
 __all__ = [
     "CudaDeviceContext",
@@ -24,18 +24,14 @@ __all__ = [
     "get_stream_ptr",
 ]
 
+_HANDLE_MAX = 2**64 - 1
 
-def _integer(value: Any, name: str, bits: int) -> int | None:
-    """``value`` as a non-negative integer, or None if it is some other kind of object."""
-    if isinstance(value, (bool, np.bool_)):
-        raise WrongType(f"{name} must not be a bool")
-    try:
-        number = operator.index(value) if hasattr(value, "__index__") else None
-    except TypeError:  # an array
-        return None
-    if number is not None and not 0 <= number < 1 << bits:
-        raise WrongValue(f"{name} must be from 0 to 2**{bits} - 1, not {number}")
-    return number
+
+def _is_number(value: object) -> bool:
+    # Arrays have __index__ too. A NumPy bool has none, but deserves the message for bools.
+    return isinstance(value, np.bool_) or (
+        hasattr(value, "__index__") and not getattr(value, "ndim", 0)
+    )
 
 
 def _is_from(value: object, package: str, class_name: str) -> bool:
@@ -46,7 +42,7 @@ def _is_from(value: object, package: str, class_name: str) -> bool:
 def get_device_id(device: Any = None) -> int:
     """The number of a GPU given as a number, a `Device`, or a torch or CuPy device.
 
-    None is the current GPU, and 0 on the host backend.
+    None is the current device.
     """
     if isinstance(device, Device) or _is_from(device, "cuda.core", "Device"):
         return device.device_id
@@ -57,11 +53,12 @@ def get_device_id(device: Any = None) -> int:
             raise WrongValue(f"device must be a GPU, not {device}")
         device = device.index
     if device is None:
+        if _drivers.on_host():
+            return Device().device_id
         return _runtime.get_device() if _runtime.available() else 0
-    number = _integer(device, "device", 31)
-    if number is None:
+    if not _is_number(device):
         raise WrongType(f"device must be a GPU's number or a Device, not {type(device).__name__}")
-    return number
+    return integer("device", device, 0, INT_MAX, bools=False)
 
 
 def get_cuda_device(device: Any = None) -> Device:
@@ -75,16 +72,23 @@ def get_stream_ptr(stream: Any = None) -> int:
     """The handle of a stream.
 
     It may be None (the null stream), a handle, a `Stream`, a torch or CuPy stream, or any object
-    with ``__cuda_stream__()``.
+    with ``__cuda_stream__()``. On HIP, CUDA's default streams 1 and 2 become the null stream.
     """
+    handle = _own_handle(stream)
+    if handle and not _runtime.hip_stream(handle):
+        runtime = _runtime.find()
+        return handle if runtime and runtime.nvidia else 0
+    return handle
+
+
+def _own_handle(stream: Any) -> int:
     if stream is None:
         return 0
     # The shim's own streams come here on every collective.
     if type(stream) is Stream and (handle := stream.handle):
         return handle
-    handle = _integer(stream, "stream", 64)
-    if handle is not None:
-        return handle
+    if _is_number(stream):
+        return integer("stream", stream, 0, _HANDLE_MAX, bools=False)
     try:
         return stream_handle(stream)
     except TypeError as error:
@@ -115,9 +119,9 @@ def get_event_ptr(event: Any = None) -> int:
         if not int(event.handle):
             raise Closed("event has been closed; create a new one")
         return int(event.handle)
-    handle = _integer(event, "event", 64)
-    if handle is None:
+    if not _is_number(event):
         raise WrongType(f"event must be an Event or its handle, not {type(event).__name__}")
+    handle = integer("event", event, 0, _HANDLE_MAX, bools=False)
     if handle == 0:
         raise WrongValue("event is a null handle: create the event first, or pass None")
     return handle

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import Any, SupportsIndex
 
-from nccl import _library, _runtime, bindings
+from nccl import _backend, _runtime, bindings
 from nccl._errors import NcclInvalid, WrongType, WrongValue
 from nccl._hip_compat.cuda_core_shim import (
     Buffer,
@@ -13,8 +13,10 @@ from nccl._hip_compat.cuda_core_shim import (
     DevicePointerType,
     MemoryResource,
     Stream,
+    _drivers,
 )
-from nccl.core.cuda import CudaDeviceContext, _integer, get_device_id
+from nccl._integers import SIZE_MAX, integer
+from nccl.core.cuda import CudaDeviceContext, get_device_id
 
 __all__ = ["NcclMemoryResource", "get_memory_resource", "mem_alloc", "mem_free"]
 
@@ -26,22 +28,23 @@ class NcclMemoryResource(MemoryResource):
 
     def __init__(self, device_id: int) -> None:
         self._device_id = get_device_id(device_id)
-        self._on_host = _library.load().backend == "host"
+        self._on_host = not _backend.get().on_gpu
         if _runtime.available() and self._device_id >= (count := _runtime.device_count()):
             raise WrongValue(f"there is no GPU {self._device_id}: this process sees {count}")
 
     @property
     def device(self) -> Device:
         """The GPU that the memory is on."""
-        if self._on_host:
-            raise NcclInvalid("the host backend has no GPU: its memory is the CPU's")
+        if self._on_host and not _drivers.on_host():
+            raise NcclInvalid(
+                "the host backend has no GPU: its memory is the CPU's. With "
+                "NCCL4PY_BACKEND=host, a Device stands for the CPU."
+            )
         return Device(self._device_id)
 
-    def allocate(self, size: int, stream: Stream | None = None) -> Buffer:
+    def allocate(self, size: SupportsIndex, stream: Stream | None = None) -> Buffer:
         """Allocate ``size`` bytes. They are ready for any stream at once."""
-        nbytes = _integer(size, "size", 63)
-        if nbytes is None:
-            raise WrongType(f"size must be a whole number of bytes, not {type(size).__name__}")
+        nbytes = integer("size", size, 0, SIZE_MAX, bools=False)
         with CudaDeviceContext(self._device_id):
             ptr = bindings.mem_alloc(max(nbytes, 1))  # libraries disagree about 0 bytes
         return Buffer.from_handle(ptr, nbytes, self)
@@ -76,7 +79,7 @@ def get_memory_resource(device_id: int) -> NcclMemoryResource:
     return resources[device_id]
 
 
-def mem_alloc(size: int, device: Any = None) -> Buffer:
+def mem_alloc(size: SupportsIndex, device: Any = None) -> Buffer:
     """Allocate ``size`` bytes on ``device`` or the current GPU; on the host backend, in RAM.
 
     The memory is released when the Buffer has been freed or collected and no array made from it,

@@ -6,12 +6,13 @@ import abc
 import os
 import threading
 import weakref
-from typing import Any
+from typing import Any, SupportsIndex
 
 from nccl._arrays import dlpack
 from nccl.bindings._internal.native import export_dlpack
 
 from . import _hip
+from ._drivers import driver, on_device
 from ._stream import Stream
 from .typing import DevicePointerType
 
@@ -43,32 +44,32 @@ class MemoryResource(abc.ABC):
         """Whether the CPU can use the memory."""
 
 
-class _HipMemory(MemoryResource):
-    """Plain hipMalloc."""
+class _PlainMemory(MemoryResource):
+    """hipMalloc's memory on the current GPU, or the host backend's."""
 
-    def __init__(self, device_id: int) -> None:
-        self._device_id = device_id
+    def __init__(self) -> None:
+        self._driver = driver()
+        self._device_id = self._driver.get_device()
 
-    def allocate(self, size: int, stream: Stream | None = None) -> Buffer:
+    def allocate(self, size: SupportsIndex, stream: Stream | None = None) -> Buffer:
         size = _hip.unsigned(size, "size")
-        with _hip.on_device(self._device_id):
-            ptr = _hip.call("hipMalloc", max(size, 1))
-        return Buffer.from_handle(int(ptr), size, self)
+        with on_device(self._device_id):
+            return Buffer.from_handle(self._driver.malloc(max(size, 1)), size, self)
 
     def deallocate(self, ptr: DevicePointerType, size: int, stream: Stream | None = None) -> None:
-        _hip.runtime().free(ptr or 0)  # it waits for the GPU, and hip-python would hold the GIL
+        self._driver.free(ptr or 0)
 
     @property
     def device_id(self) -> int:
-        return self._device_id
+        return self._device_id if self._driver.on_gpu else -1
 
     @property
     def is_device_accessible(self) -> bool:
-        return True
+        return self._driver.on_gpu
 
     @property
     def is_host_accessible(self) -> bool:
-        return False
+        return not self._driver.on_gpu
 
 
 class _Allocation:
@@ -132,9 +133,9 @@ class Buffer:
         return self
 
     @classmethod
-    def allocate(cls, size: int, stream: Stream | None = None) -> Buffer:
+    def allocate(cls, size: SupportsIndex, stream: Stream | None = None) -> Buffer:
         """Allocate ``size`` bytes on the current GPU. They are ready for any stream at once."""
-        return _HipMemory(_hip.call("hipGetDevice")).allocate(size)
+        return _PlainMemory().allocate(size)
 
     @property
     def handle(self) -> int:
@@ -182,6 +183,25 @@ class Buffer:
         if allocation is None:
             raise BufferError("this Buffer has been closed; allocate a new one")
         return allocation
+
+    def copy_from(self, src: Buffer, *, stream: Stream) -> None:
+        """Wait for ``stream``, then copy ``src``, which has this size, and wait for that too."""
+        if src.size != self._size:
+            raise ValueError(f"the sizes differ: {src.size} bytes cannot fill {self._size}")
+        target, source, chosen = self._open(), src._open(), driver()
+        if not (chosen.on_gpu or (self.is_host_accessible and src.is_host_accessible)):
+            raise BufferError("with NCCL4PY_BACKEND=host, GPU memory cannot be copied")
+        stream.sync()
+        chosen.copy(target.ptr, source.ptr, self._size)
+
+    def copy_to(self, dst: Buffer | None = None, *, stream: Stream) -> Buffer:
+        """`copy_from` the other way, into ``dst`` or a new Buffer of the same memory resource."""
+        if dst is None:
+            if self._resource is None:
+                raise ValueError("this Buffer has no memory resource to allocate from: pass dst")
+            dst = self._resource.allocate(self._size, stream=stream)
+        dst.copy_from(self, stream=stream)
+        return dst
 
     def close(self, stream: Stream | None = None) -> None:
         """Release the memory: now, or when the last array made from it goes. May be repeated."""

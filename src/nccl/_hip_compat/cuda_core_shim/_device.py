@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, SupportsIndex
 
 from nccl import _runtime
 
 from . import _hip
+from ._buffer import Buffer
+from ._drivers import driver, on_device
 from ._stream import Event, Stream, stream_handle
 from .typing import IsStreamType
 
@@ -33,6 +35,35 @@ def _read_options(options: Any, **defaults: Any) -> dict[str, Any]:
     return defaults
 
 
+class ComputeCapability(NamedTuple):
+    """A GPU's generation: (9, 4) for gfx942."""
+
+    major: int
+    minor: int
+
+
+class MemoryInfo(NamedTuple):
+    """A GPU's memory, in bytes."""
+
+    free: int
+    total: int
+    used: int
+
+
+class SystemDevice:
+    """What `Device.to_system_device` gives. It asks HIP, where NVIDIA's asks NVML."""
+
+    def __init__(self, device: Device) -> None:
+        self.index, self.name, self.uuid = device.device_id, device.name, device.uuid
+
+    @property
+    def memory_info(self) -> MemoryInfo:
+        """The GPU's memory now."""
+        with on_device(self.index) as chosen:
+            free, total = chosen.memory()
+        return MemoryInfo(free, total, total - free)
+
+
 class Device:
     """A GPU: the one numbered ``device_id``, or the current one.
 
@@ -41,16 +72,16 @@ class Device:
 
     _device_id: int
 
-    def __new__(cls, device_id: int | Device | None = None) -> Device:
+    def __new__(cls, device_id: SupportsIndex | Device | None = None) -> Device:
         if device_id is None:
-            number = _hip.call("hipGetDevice")
+            number = driver().get_device()
         elif isinstance(device_id, Device):
             number = device_id.device_id
         else:
             number = _hip.unsigned(device_id, "device_id")
         instances: dict[int, Device] = vars(_this_thread).setdefault("devices", {})
         if number not in instances:
-            count = _hip.call("hipGetDeviceCount")
+            count = driver().device_limit()
             if number >= count:
                 raise ValueError(f"device_id must be from 0 to {count - 1}, not {number}")
             instances[number] = super().__new__(cls)
@@ -63,18 +94,44 @@ class Device:
         return self._device_id
 
     @property
+    def name(self) -> str:
+        """The product's name."""
+        return driver().facts(self._device_id).name
+
+    @property
+    def uuid(self) -> str:
+        """The GPU's identifier, as ROCR_VISIBLE_DEVICES takes it."""
+        raw = driver().facts(self._device_id).uuid
+        return f"GPU-{raw.decode() if raw.isalnum() else raw.hex()}"  # ROCm's is text already
+
+    @property
+    def compute_capability(self) -> ComputeCapability:
+        """The GPU's generation. AMD's numbers say nothing of NVIDIA's features."""
+        facts = driver().facts(self._device_id)
+        return ComputeCapability(facts.major, facts.minor)
+
+    def to_system_device(self) -> SystemDevice:
+        """An object with the GPU's ``memory_info``, ``name``, ``uuid`` and ``index``."""
+        return SystemDevice(self)
+
+    @property
     def default_stream(self) -> Stream:
         """This GPU's null stream, whose handle is 0."""
         return Stream._wrap(0, device_id=self._device_id)
 
     def set_current(self) -> None:
         """Make this the calling thread's current GPU."""
-        _hip.call("hipSetDevice", self._device_id)
+        driver().set_device(self._device_id)
 
     def sync(self) -> None:
         """Wait for all work on this GPU. Other threads run meanwhile."""
-        with _hip.on_device(self._device_id):
-            _hip.runtime().synchronize_device()  # hip-python would hold the GIL
+        with on_device(self._device_id) as chosen:
+            chosen.synchronize()
+
+    def allocate(self, size: SupportsIndex, stream: Stream | None = None) -> Buffer:
+        """Allocate ``size`` bytes on this GPU. They are ready for any stream at once."""
+        with on_device(self._device_id):
+            return Buffer.allocate(size)
 
     def create_stream(self, obj: IsStreamType | None = None, options: Any = None) -> Stream:
         """Create a stream on this GPU, or borrow the stream object ``obj``.
@@ -86,16 +143,16 @@ class Device:
             if options is not None:
                 raise ValueError("pass obj to borrow a stream or options to create one, not both")
             return Stream._wrap(stream_handle(obj), device_id=self._device_id, source=obj)
-        chosen = _read_options(options, nonblocking=True, priority=0)
-        flags = _STREAM_NON_BLOCKING if chosen["nonblocking"] else 0
-        with _hip.on_device(self._device_id):
-            handle = _hip.call("hipStreamCreateWithPriority", flags, chosen["priority"])
-        return Stream._wrap(int(handle), owned=True, device_id=self._device_id)
+        wanted = _read_options(options, nonblocking=True, priority=0)
+        flags = _STREAM_NON_BLOCKING if wanted["nonblocking"] else 0
+        with on_device(self._device_id) as chosen:
+            handle = chosen.create_stream(flags, wanted["priority"])
+        return Stream._wrap(handle, owned=True, device_id=self._device_id)
 
     def create_event(self, options: Any = None) -> Event:
         """Create an event on this GPU. ``options`` may have ``timing_enabled`` (off by default)."""
         timed = _read_options(options, timing_enabled=False)["timing_enabled"]
-        with _hip.on_device(self._device_id):
+        with on_device(self._device_id):
             return Event._create(0 if timed else _runtime.EVENT_DISABLE_TIMING)
 
     def __int__(self) -> int:

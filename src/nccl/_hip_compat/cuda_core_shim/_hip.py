@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import functools
 import importlib
-import operator
 import os
 import sys
 import threading
-import time
-from collections.abc import Callable, Generator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from nccl import _library, _runtime
 from nccl._errors import NotSupportedError
+from nccl._integers import integer
 
-_LONGEST_NAP = 0.001
+_ON_THE_CPU = "With NCCL4PY_BACKEND=host, a Device is the CPU"
 
 _binding = threading.RLock()
 _bound: Any = None
@@ -41,7 +39,7 @@ def runtime() -> _runtime.Runtime:
         raise _runtime.HIPError(
             _runtime.NO_DEVICE,
             "there is no GPU to use: no HIP runtime (libamdhip64) could be loaded. "
-            "Install ROCm, or set ROCM_PATH to where it is",
+            f"Install ROCm, or set ROCM_PATH to where it is. {_ON_THE_CPU}",
         )
     return found
 
@@ -75,7 +73,8 @@ def _import_hip_python() -> Any:
         raise ModuleNotFoundError(
             "Device, Stream and Event need hip-python. Install the version that matches your "
             "ROCm, such as `pip install 'hip-python==7.2.*'`. It exists only for x86_64, and not "
-            "for free-threaded Python; nccl.core also takes device numbers and stream handles",
+            "for free-threaded Python; nccl.core also takes device numbers and stream handles. "
+            + _ON_THE_CPU,
             name="hip",
         ) from error
 
@@ -97,7 +96,8 @@ def _bind(hip: Any, path: bytes) -> None:
         paths.get_library_path = search
 
 
-def _hip_python() -> Any:
+def hip_python() -> Any:
+    """hip-python's `hip` module, bound to `runtime`."""
     global _bound
     if _bound is None:
         with _binding:
@@ -110,43 +110,14 @@ def _hip_python() -> Any:
 
 def call(function: str, *args: Any) -> Any:
     """Call hip-python and return the function's one output, if it has one."""
-    status, *outputs = getattr(_hip_python(), function)(*args)
+    status, *outputs = getattr(hip_python(), function)(*args)
     runtime().check(function, int(status))
     return outputs[0] if outputs else None
 
 
-def finished(query: str, handle: int) -> bool:
-    """The answer of hipStreamQuery or hipEventQuery."""
-    (status,) = getattr(_hip_python(), query)(handle)
-    return not runtime().check(query, int(status), accept=(_runtime.NOT_READY,))
-
-
-def wait(done: Callable[[], bool]) -> None:
-    """Poll: up to ROCm 7.2, hip-python's own waits hold the GIL, and none sees Ctrl-C."""
-    start = time.monotonic()
-    while not done():
-        time.sleep(min((time.monotonic() - start) / 16, _LONGEST_NAP))
-
-
-@contextmanager
-def on_device(device_id: int) -> Generator[None]:
-    """Make a GPU current for the length of a block."""
-    previous = call("hipGetDevice")
-    call("hipSetDevice", device_id)
-    try:
-        yield
-    finally:
-        call("hipSetDevice", previous)
-
-
-def unsigned(value: Any, what: str) -> int:
+def unsigned(value: Any, name: str) -> int:
     """Check a size, an address or a handle."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} must be an integer, not {type(value).__name__}")
-    number = operator.index(value)
-    if not 0 <= number < 2**64:
-        raise ValueError(f"{what} must be from 0 to 2**64 - 1, not {number}")
-    return number
+    return integer(name, value, 0, 2**64 - 1, bools=False)
 
 
 def address(value: Any, what: str) -> int:

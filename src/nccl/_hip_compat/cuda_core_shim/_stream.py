@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from contextlib import nullcontext
+import sys
 from typing import Any, ClassVar, TypeVar
 
-from nccl import _runtime
+from nccl import _backend, _runtime
+from nccl._waiting import wait_until
 
 from . import _hip
+from ._drivers import driver, on_device
 from .typing import IsStreamType
 
 _Self = TypeVar("_Self", bound="_Resource")
@@ -17,7 +19,7 @@ _Self = TypeVar("_Self", bound="_Resource")
 class _Resource:
     """A HIP handle that is either owned, and destroyed once, or borrowed."""
 
-    _destructor: ClassVar[str]
+    _kind: ClassVar[str]
     _handle: int
     _owned: list[int]  # popping is atomic, so two threads cannot both destroy it
     _creator: int
@@ -70,7 +72,7 @@ class _Resource:
         except IndexError:
             return
         self._destroyed, self._handle = True, 0
-        _hip.call(self._destructor, handle)
+        driver().destroy(self._kind, handle)
 
     def __del__(self, may_release: Any = _hip.may_release) -> None:
         if self._owned and may_release(self._creator):
@@ -87,50 +89,44 @@ class _Resource:
 class Event(_Resource):
     """A point in a stream's work. Get one from `Device.create_event` or `Stream.record`."""
 
-    _destructor = "hipEventDestroy"
+    _kind = "Event"
 
     @classmethod
     def _create(cls, flags: int = _runtime.EVENT_DISABLE_TIMING) -> Event:
-        return cls._wrap(int(_hip.call("hipEventCreateWithFlags", flags)), owned=True)
+        return cls._wrap(driver().create_event(flags), owned=True)
 
     @property
     def is_done(self) -> bool:
         """Whether the work before the event has finished."""
-        return _hip.finished("hipEventQuery", self._open_handle())
+        return driver().event_done(self._open_handle())
 
     def sync(self) -> None:
         """Wait for the work before the event. Other threads run meanwhile, and Ctrl-C works."""
-        _hip.wait(lambda: self.is_done)
+        wait_until(lambda: self.is_done, None)
 
 
 class Stream(_Resource):
     """A queue of GPU work. Get one from `Device.create_stream` or `Device.default_stream`."""
 
-    _destructor = "hipStreamDestroy"
+    _kind = "Stream"
 
     def __cuda_stream__(self) -> tuple[int, int]:
         # A closed stream must not pass for the null stream.
         return 0, self._open_handle()
 
-    def _hip_handle(self) -> int:
-        return _runtime.hip_stream(self._open_handle())
-
-    def _on_its_device(self) -> Any:
-        # Handle 0 means the null stream of whichever GPU is current.
-        return nullcontext() if self._device_id is None else _hip.on_device(self._device_id)
-
     def sync(self) -> None:
         """Wait for all work on the stream. Other threads run meanwhile, and Ctrl-C works."""
-        with self._on_its_device():
-            _hip.wait(lambda: _hip.finished("hipStreamQuery", self._hip_handle()))
+        # Handle 0 means the null stream of whichever GPU is current.
+        with on_device(self._device_id) as chosen:
+            wait_until(lambda: chosen.stream_done(self._open_handle()), None)
 
     def record(self, event: Event | None = None) -> Event:
         """Mark the end of the work now on the stream, with ``event`` or a new one."""
         if event is not None and not isinstance(event, Event):
             raise TypeError(f"event must be an Event, not {type(event).__name__}")
-        with self._on_its_device():
+        with on_device(self._device_id) as chosen:
             event = event or Event._create()
-            _hip.call("hipEventRecord", event._open_handle(), self._hip_handle())
+            chosen.record(event._open_handle(), self._open_handle())
         return event
 
     def wait(self, event_or_stream: Event | IsStreamType) -> None:
@@ -141,8 +137,26 @@ class Stream(_Resource):
             event = event_or_stream.record()
         else:
             event = Stream._wrap(stream_handle(event_or_stream)).record()
-        with self._on_its_device():
-            _hip.call("hipStreamWaitEvent", self._hip_handle(), event._open_handle(), 0)
+        with on_device(self._device_id) as chosen:
+            chosen.wait(self._open_handle(), event._open_handle())
+
+
+def _generic_torch_handle(stream: Any) -> int:
+    """The handle of a stream from ``torch.cpu``, or from ``torch.accelerator``."""
+    device = getattr(getattr(stream, "device", None), "type", "cpu")
+    if device == "cuda":
+        return (
+            sys.modules["torch"]
+            .cuda.Stream(
+                stream_id=stream.stream_id,
+                device_index=stream.device_index,
+                device_type=stream.device_type,
+            )
+            .cuda_stream
+        )
+    if device != "cpu" or _backend.get().on_gpu:
+        raise ValueError(f"it is torch's stream for the {device}: pass one of the GPU")
+    return 0
 
 
 def stream_handle(stream: Any) -> int:
@@ -162,6 +176,8 @@ def stream_handle(stream: Any) -> int:
             return stream.ptr
         if base.__name__ == "ihipStream_t":
             return int(stream)
+        if base.__name__ == "Stream" and base.__module__ in ("torch", "torch.cpu"):
+            return _generic_torch_handle(stream)
     raise TypeError(
         f"{type(stream).__name__} is not a stream: pass a Stream, a torch or CuPy stream, "
         "or an object with __cuda_stream__()"

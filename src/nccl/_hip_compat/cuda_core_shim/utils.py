@@ -84,6 +84,13 @@ class StridedMemoryView:
         elif found.memory in ("device", "managed"):
             self.device_id = found.device
 
+    @classmethod
+    def from_any_interface(cls, obj: Any, stream_ptr: int | None = None) -> StridedMemoryView:
+        """The constructor, under the names that it has in newer releases of cuda.core."""
+        return cls(obj, stream_ptr)
+
+    from_dlpack = from_cuda_array_interface = from_any_interface
+
     @property
     def dtype(self) -> np.dtype[Any] | None:
         """The elements' type. bfloat16 and the 8-bit floats need the ml-dtypes package."""

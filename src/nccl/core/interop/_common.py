@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from nccl._errors import NcclInvalid, WrongType
-from nccl.core.cuda import _integer
+from nccl._integers import SIZE_MAX, integer
 
 if TYPE_CHECKING:
     from nccl.core.typing import NcclDataType
@@ -27,13 +27,11 @@ def check_layout(shape: Any, order: str) -> tuple[int, ...]:
     """Check a memory order and a shape, which is a length or a sequence of them."""
     if order not in ("C", "F"):
         raise NcclInvalid(f"the memory order must be 'C' or 'F', not {order!r}")
-    lengths = []
-    for given in shape if isinstance(shape, Iterable) else (shape,):
-        length = _integer(given, "an axis's length", 63)
-        if length is None:
-            raise WrongType(f"a shape is made of integers, not {type(given).__name__}")
-        lengths.append(length)
-    return tuple(lengths)
+    lengths = shape if isinstance(shape, Iterable) else (shape,)
+    try:
+        return tuple(integer("a length", each, 0, SIZE_MAX, bools=False) for each in lengths)
+    except WrongType as error:
+        raise WrongType(f"a shape is made of integers: {error}") from None
 
 
 def resolve(array: Any) -> tuple[int, int, NcclDataType, int]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from nccl import _library
+from nccl import _backend
 from nccl._errors import NcclInvalid
 from nccl.core.interop import _common
 from nccl.core.memory import mem_alloc
@@ -25,9 +25,7 @@ def empty(shape: int | tuple[int, ...], dtype: Any = float, order: Literal["C", 
     """
     framework = _common.require("cupy", "CuPy")
     shape, dtype = _common.check_layout(shape, order), np.dtype(dtype)
-    library = _library.load()
-    if library.backend == "host":
-        raise NcclInvalid(f"the host backend has no GPU memory for a CuPy array. {library.reason}")
+    _backend.get().require_gpu("the host backend has no GPU memory for a CuPy array.")
     memory = mem_alloc(math.prod(shape) * dtype.itemsize)
     borrowed = framework.cuda.UnownedMemory(memory.handle, memory.size, memory, memory.device_id)
     return framework.ndarray(shape, dtype, framework.cuda.MemoryPointer(borrowed, 0), order=order)

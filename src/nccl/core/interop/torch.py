@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, Literal
 
-from nccl import _library
+from nccl import _backend
 from nccl._errors import NcclInvalid
 from nccl.core.cuda import get_device_id
 from nccl.core.interop import _common
@@ -20,18 +20,17 @@ __all__ = ["empty", "resolve_tensor"]
 
 
 def _device_id(torch: Any, device: Any) -> int:
-    library = _library.load()
+    backend = _backend.get()
     if isinstance(device, str):
         device = torch.device(device)
-    if library.backend != "host":
+    if backend.on_gpu:
         if not torch.cuda.is_available():
             raise NcclInvalid("this torch cannot use a GPU: install a ROCm build of it")
         torch.cuda.init()  # from_dlpack does not, in every release
     elif isinstance(device, torch.device):
         if device.type != "cpu":
-            raise NcclInvalid(
-                f"device is {device}, but the host backend has only CPU memory: leave device "
-                f"out. {library.reason}"
+            backend.require_gpu(
+                f"device is {device}, but the host backend has only CPU memory: leave device out."
             )
         device = None
     return get_device_id(device)
