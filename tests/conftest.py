@@ -8,10 +8,10 @@ import tempfile
 
 import pytest
 
-from support import arrays, machine
+from support import arrays, machine, real_rccl
 from support.scripts import TESTS
 
-GROUP_MARKERS = ("mpi", "gpu", "host", "network", "hip_python", "slow")
+GROUP_MARKERS = ("mpi", "gpu", "host", "network", "hip_python", "slow", "real_rccl")
 
 
 def pytest_addoption(parser):
@@ -22,6 +22,11 @@ def pytest_addoption(parser):
         help="run on the host backend, limited to what that ROCm release's RCCL has",
     )
     group.addoption(
+        "--real-rccl",
+        action="store_true",
+        help="run on Debian's RCCL over the mock HIP, after `ci/debian-rccl --fetch`",
+    )
+    group.addoption(
         "--no-skipped-groups",
         action="store_true",
         help="fail if every selected test of a file or a marker is skipped",
@@ -30,6 +35,13 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
+    if config.getoption("--real-rccl") and not real_rccl.selected():
+        try:
+            real_rccl.execute(["-m", "pytest", *config.invocation_params.args])
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise pytest.UsageError(f"cannot run on the real RCCL: {error}") from None
+    if real_rccl.selected():  # They cannot use a mock GPU, so their tests skip.
+        sys.modules.update(dict.fromkeys(["torch", "cupy", "jax"]))
     if machine.under_mpirun():
         config.option.with_mpi = True  # Otherwise pytest-mpi skips the tests that `-m mpi` chose.
     if hasattr(config, "workerinput"):
@@ -95,6 +107,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU library")
     if item.get_closest_marker("host") and machine.on_gpu():
         pytest.skip("needs the host backend")
+    if item.get_closest_marker("real_rccl") and not real_rccl.selected():
+        pytest.skip("needs --real-rccl")
+    if item.get_closest_marker("kernels") and real_rccl.selected():
+        pytest.skip("needs kernels, and the mock HIP runs none")
     for marker in item.iter_markers("needs"):
         machine.require(*marker.args)
 

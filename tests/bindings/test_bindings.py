@@ -291,6 +291,7 @@ def test_all_to_all_v_counts_in_elements(mem):
     assert run_ranks(2, body) == [[1, 0, 11, 0], [2, 3, 12, 13]]
 
 
+@pytest.mark.kernels
 def test_all_reduce_with_bias_takes_the_bias_last(comm, mem):
     send, recv, bias = mem.full(2, 1), mem.zeros(2), mem.full(2, 10)
     arguments = mem.pointer(send), mem.pointer(recv), 2, FLOAT, SUM, comm.ptr, 0, mem.pointer(bias)

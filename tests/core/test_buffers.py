@@ -52,7 +52,7 @@ def assert_refused_everywhere(comm, mem, bad, count, cause, dtype="float32", sid
 
 
 def strided(xp, base, shape, strides):
-    if xp.name == "torch":
+    if hasattr(base, "as_strided"):
         return base.as_strided(shape, strides)
     return xp.module.lib.stride_tricks.as_strided(base, shape, [4 * step for step in strides])
 

@@ -1,21 +1,32 @@
-/* A stand-in for the HIP runtime. "GPU memory" is host memory that it keeps a list of, and a
- * stream is idle unless a test holds it. It shows what we ask of HIP, not how HIP behaves.
+/* A mock of the HIP runtime, enough for hip-python, for our own calls and for the real RCCL.
+ * "GPU memory" is host memory that it keeps a list of. Copies happen at once and no kernel runs, so
+ * a stream is idle unless a test holds it. It shows what is asked of HIP, not how HIP behaves.
  *
- * STAND_IN_HIP_DEVICES       how many GPUs there are (2)
+ * STAND_IN_HIP_DEVICES       how many GPUs the machine has (2)
  * STAND_IN_HIP_ARCHITECTURE  their architecture (gfx942)
  * STAND_IN_HIP_STRICT        if set, asking about unknown memory is an error
+ * HIP_VISIBLE_DEVICES        which of them this process sees, by index
  */
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum { OK, INVALID_VALUE, NO_MEMORY, NO_DEVICE = 100, BAD_DEVICE, BAD_HANDLE = 400, BUSY = 600 };
 /* The first three after FREE are hipMemoryType's values. */
 enum Kind { FREE, PINNED, DEVICE, MANAGED, STREAM, EVENT };
-enum { MAX_DEVICES = 16, MAX_OBJECTS = 1024 };
+enum { MAX_DEVICES = 16, MAX_OBJECTS = 1 << 16, NON_BLOCKING = 1, FIRST_BUS = 0xe0, PAGE = 4096 };
+#define MEMORY_SIZE ((size_t)16 << 30)
+
+/* What a stream or an event comes after. Kernels are numbered from 1 as they are launched. */
+typedef struct {
+    int kernel, held_kernel;
+    struct Object *abort_flag; /* the memory that the held kernel watches */
+} Past;
 
 typedef struct Object {
     enum Kind kind;
@@ -25,6 +36,8 @@ typedef struct Object {
     size_t size;
     _Atomic int status;     /* of a stream: what a query answers */
     struct Object *follows; /* the stream that this event or stream waits for */
+    Past past;
+    int kernels_before; /* how many had been launched when this was made */
 } Object;
 
 typedef struct {
@@ -35,8 +48,12 @@ typedef struct {
 } PointerAttributes;
 
 static Object objects[MAX_OBJECTS], null_streams[MAX_DEVICES];
+static Object *_Atomic objects_end = objects;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local int current, last_error;
+static _Atomic int kernels, unordered_kernels, holding, released_kernels;
+
+#define EACH(o) for (Object *o = objects; o < objects_end; o++)
 
 static int result(int status) {
     if (status) last_error = status;
@@ -48,9 +65,26 @@ static const char *setting(const char *name, const char *otherwise) {
     return value ? value : otherwise;
 }
 
-static int device_count(void) {
+int standInMachineDevices(void) {
     int count = atoi(setting("STAND_IN_HIP_DEVICES", "2"));
     return count < MAX_DEVICES ? count : MAX_DEVICES;
+}
+
+/* The machine's number for one of this process's GPUs, or -1. */
+static int on_machine(int device) {
+    const char *list = setting("HIP_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15");
+    for (char *end; device >= 0; list = end + (*end == ',')) {
+        long number = strtol(list, &end, 10);
+        if (end == list || number < 0 || number >= standInMachineDevices()) break;
+        if (!device--) return number;
+    }
+    return -1;
+}
+
+static int device_count(void) {
+    int count = 0;
+    while (count < MAX_DEVICES && on_machine(count) >= 0) count++;
+    return count;
 }
 
 static int check_device(int device) {
@@ -60,10 +94,12 @@ static int check_device(int device) {
 
 static int create(Object **out, Object object) {
     object.device = current;
+    object.kernels_before = kernels;
     *out = NULL;
     pthread_mutex_lock(&lock);
     for (Object *slot = objects; slot < objects + MAX_OBJECTS && !*out; slot++)
         if (slot->kind == FREE) *(*out = slot) = object;
+    if (*out == objects_end) objects_end = *out + 1;
     pthread_mutex_unlock(&lock);
     return result(*out ? OK : NO_MEMORY);
 }
@@ -81,24 +117,66 @@ static int destroy(Object *handle, enum Kind kind) {
     return OK;
 }
 
+/* A held kernel ends as a real one that waits for a peer does: when its communicator is aborted. */
+static int is_running(Past past) {
+    pthread_mutex_lock(&lock);
+    Object *flag = past.abort_flag;
+    int running = past.held_kernel > released_kernels && flag->kind == PINNED &&
+                  flag->kernels_before < past.held_kernel && !*(volatile uint32_t *)flag->start;
+    pthread_mutex_unlock(&lock);
+    return running;
+}
+
+static void come_after(Object *object, Past past) {
+    if (past.kernel > object->past.kernel) object->past.kernel = past.kernel;
+    if (is_running(past) && !is_running(object->past)) {
+        object->past.abort_flag = past.abort_flag;
+        object->past.held_kernel = past.held_kernel;
+    }
+}
+
+/* The stream, ready for more work. The null stream and the blocking ones wait for each other. */
+static Object *enqueue(Object *handle) {
+    Object *stream = find(handle, STREAM);
+    if (handle && stream && !(stream->flags & NON_BLOCKING))
+        come_after(stream, null_streams[stream->device].past);
+    if (!handle) EACH(o) {
+        if (o->kind == STREAM && o->device == current && !(o->flags & NON_BLOCKING))
+            come_after(stream, o->past);
+    }
+    return stream;
+}
+
 static int query(Object *object) {
     if (!object) return result(BAD_HANDLE);
-    if (!object->status && object->follows) return result(object->follows->status);
-    return result(object->status);
+    int status = !object->status && object->follows ? object->follows->status : object->status;
+    return result(!status && is_running(object->past) ? BUSY : status);
+}
+
+static int wait_for(Object *object) {
+    int status, earlier_error = last_error;
+    while ((status = query(object)) == BUSY) usleep(1000);
+    last_error = earlier_error;
+    return result(status);
 }
 
 static Object *memory_at(const char *address) {
-    for (Object *o = objects; o < objects + MAX_OBJECTS; o++)
-        if (o->kind != FREE && address >= o->start && address < o->start + o->size) return o;
-    return NULL;
+    Object *found = NULL;
+    pthread_mutex_lock(&lock);
+    EACH(o) if (o->kind != FREE && address >= o->start && address < o->start + o->size) found = o;
+    pthread_mutex_unlock(&lock);
+    return found;
 }
 
 static int allocate(void **out, size_t size, enum Kind kind) {
     Object *made;
     *out = NULL;
     if (!size) return OK;
-    if (posix_memalign(out, 256, size)) return result(NO_MEMORY);
-    return create(&made, (Object){.kind = kind, .start = *out, .size = size});
+    if (size > MEMORY_SIZE) return result(NO_MEMORY);
+    int private = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, private, -1, 0);
+    if (start == MAP_FAILED) return result(NO_MEMORY);
+    return create(&made, (Object){.kind = kind, .start = *out = start, .size = size});
 }
 
 const char *hipGetErrorName(int status) { return status ? "hipErrorOfStandIn" : "hipSuccess"; }
@@ -122,15 +200,53 @@ int hipSetDevice(int device) {
     return status;
 }
 
-/* A test holds this size and offset against hip-python's own hipDeviceProp_t. */
+static const char *architecture(void) { return setting("STAND_IN_HIP_ARCHITECTURE", "gfx942"); }
+
+/* By hipDeviceAttribute_t. What is not here is 0: the GPU lacks it. */
+enum { MAJOR = 23, MINOR = 61, UNITS = 63, SHARED = 74, MOST_SHARED, WARP = 87, CLOCK = 10017 };
+static int attribute(int which) {
+    const char *name = architecture(), *minor = name + strlen(name) - 2;
+    int major = minor - name == 4 ? name[3] - '0' : 10 + name[4] - '0';
+    switch (which) {
+    case MAJOR: return major;
+    case MINOR: return *minor - '0';
+    case WARP: return major < 10 ? 64 : 32;
+    case UNITS: return 304;
+    case SHARED: case MOST_SHARED: return 64 << 10;
+    case CLOCK: return 100000;
+    default: return 0;
+    }
+}
+
+int hipDeviceGetAttribute(int *value, int which, int device) {
+    *value = attribute(which);
+    return check_device(device);
+}
+
+/* A test holds this size and the architecture's offset against hip-python's hipDeviceProp_t. */
 int hipGetDevicePropertiesR0600(char *properties, int device) {
+    static const int offsets[][2] = {{296, SHARED}, {308, WARP}, {360, MAJOR}, {364, MINOR}, {388, UNITS}};
     memset(properties, 0, 1472);
     strcpy(properties, "stand-in GPU");
     sprintf(properties + 256, "%016x", 0xabc0 + device);
-    memcpy(properties + 360, (int[]){9, 4}, 2 * sizeof(int));
-    snprintf(properties + 1160, 256, "%s:sramecc+:xnack-",
-             setting("STAND_IN_HIP_ARCHITECTURE", "gfx942"));
+    *(size_t *)(properties + 288) = MEMORY_SIZE;
+    for (size_t i = 0; i < sizeof offsets / sizeof *offsets; i++)
+        *(int *)(properties + offsets[i][0]) = attribute(offsets[i][1]);
+    snprintf(properties + 1160, 256, "%s:sramecc+:xnack-", architecture());
     return check_device(device);
+}
+
+int hipDeviceGetPCIBusId(char *id, int size, int device) {
+    snprintf(id, size, "0000:%02x:00.0", FIRST_BUS + on_machine(device));
+    return check_device(device);
+}
+
+int hipDeviceGetByPCIBusId(int *device, const char *id) {
+    unsigned bus = 0;
+    sscanf(id, "%*x:%x", &bus);
+    for (*device = 0; *device < device_count(); ++*device)
+        if (FIRST_BUS + on_machine(*device) == (int)bus) return OK;
+    return result(INVALID_VALUE);
 }
 
 int hipMemGetInfo(size_t *unused, size_t *total) {
@@ -149,14 +265,42 @@ int hipFree(void *ptr) {
     Object *memory = memory_at(ptr);
     if (!ptr) return OK;
     if (!memory || memory->start != ptr) return result(INVALID_VALUE);
+    pthread_mutex_lock(&lock);
+    munmap(ptr, memory->size);
     memory->kind = FREE;
-    free(ptr);
+    pthread_mutex_unlock(&lock);
     return OK;
 }
 
 int hipMemcpy(void *dst, const void *src, size_t size, int kind) {
-    if (kind != 4) return result(INVALID_VALUE); /* only hipMemcpyDefault suits any direction */
+    enum { TO_DEVICE = 1, FROM_DEVICE, ON_DEVICE };
+    if (!size) return OK;
+    if ((kind == TO_DEVICE || kind == ON_DEVICE) && !memory_at(dst)) return result(INVALID_VALUE);
+    if ((kind == FROM_DEVICE || kind == ON_DEVICE) && !memory_at(src)) return result(INVALID_VALUE);
     memmove(dst, src, size);
+    return OK;
+}
+
+int hipMemcpyAsync(void *dst, const void *src, size_t size, int kind, Object *stream) {
+    if (!enqueue(stream)) return result(BAD_HANDLE);
+    memmove(dst, src, size);
+    return OK;
+}
+
+int hipMemsetAsync(char *dst, int value, size_t size, Object *stream) {
+    if (!enqueue(stream)) return result(BAD_HANDLE);
+    /* RCCL clears hundreds of megabytes that nothing here reads, so give the pages back instead. */
+    size_t dropped = !value && !((uintptr_t)dst % PAGE) && memory_at(dst) ? size / PAGE * PAGE : 0;
+    if (dropped && madvise(dst, dropped, MADV_DONTNEED)) dropped = 0;
+    memset(dst + dropped, value, size - dropped);
+    return OK;
+}
+
+int hipMemGetAddressRange(void **start, size_t *size, void *ptr) {
+    Object *memory = memory_at(ptr);
+    if (!memory) return result(INVALID_VALUE);
+    if (start) *start = memory->start;
+    if (size) *size = memory->size;
     return OK;
 }
 
@@ -169,23 +313,25 @@ int hipPointerGetAttributes(PointerAttributes *out, const void *ptr) {
     return OK;
 }
 
+int hipPointerGetAttribute(int *out, int which, const void *ptr) {
+    enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9 };
+    Object *memory = memory_at(ptr);
+    if (!memory || (which != MEMORY_TYPE && which != DEVICE_ORDINAL)) return result(INVALID_VALUE);
+    *out = which == MEMORY_TYPE ? (int)memory->kind : memory->device;
+    return OK;
+}
+
 int hipStreamCreateWithPriority(Object **out, unsigned flags, int priority) {
     return create(out, (Object){.kind = STREAM, .flags = flags, .priority = priority});
 }
 
 int hipStreamDestroy(Object *stream) { return destroy(stream, STREAM); }
 int hipStreamQuery(Object *stream) { return query(find(stream, STREAM)); }
-
-int hipStreamSynchronize(Object *stream) {
-    int status;
-    while ((status = hipStreamQuery(stream)) == BUSY) usleep(1000);
-    return status;
-}
+int hipStreamSynchronize(Object *stream) { return wait_for(find(stream, STREAM)); }
 
 int hipDeviceSynchronize(void) {
     int status = hipStreamSynchronize(NULL);
-    for (Object *o = objects; o < objects + MAX_OBJECTS && !status; o++)
-        if (o->kind == STREAM && o->device == current) status = hipStreamSynchronize(o);
+    EACH(o) if (!status && o->kind == STREAM && o->device == current) status = wait_for(o);
     return status;
 }
 
@@ -195,18 +341,49 @@ int hipEventCreateWithFlags(Object **out, unsigned flags) {
 
 int hipEventDestroy(Object *event) { return destroy(event, EVENT); }
 int hipEventQuery(Object *event) { return query(find(event, EVENT)); }
+int hipEventSynchronize(Object *event) { return wait_for(find(event, EVENT)); }
 
 int hipEventRecord(Object *event, Object *stream) {
     if (!find(event, EVENT) || !find(stream, STREAM)) return result(BAD_HANDLE);
     if (event->device != (stream ? stream->device : current)) return result(BAD_HANDLE);
-    event->follows = find(stream, STREAM);
+    event->follows = enqueue(stream);
+    event->past = event->follows->past;
     return OK;
 }
 
 int hipStreamWaitEvent(Object *stream, Object *event, unsigned flags) {
-    if (!find(event, EVENT) || !(stream = find(stream, STREAM))) return result(BAD_HANDLE);
+    if (!find(event, EVENT) || !(stream = enqueue(stream))) return result(BAD_HANDLE);
     stream->follows = event->follows;
+    come_after(stream, event->past);
     return OK;
+}
+
+/* RCCL's kernels take the address of their communicator first. That holds the address of the abort
+ * flag, which is the one allocation of four bytes among its fields. */
+static Object *abort_flag_of(void **arguments) {
+    char **fields = *(char ***)arguments[0];
+    Object *communicator = memory_at((char *)fields), *flag;
+    for (; communicator && (char *)(fields + 1) <= communicator->start + communicator->size; fields++)
+        if ((flag = memory_at(*fields)) && flag->kind == PINNED && flag->size == 4) return flag;
+    return NULL;
+}
+
+typedef struct { unsigned x, y, z; } Dim3;
+
+int hipLaunchKernel(void *kernel, Dim3 grid, Dim3 block, void **arguments, size_t shared,
+                    Object *stream) {
+    if (!(stream = enqueue(stream))) return result(BAD_HANDLE);
+    int number = ++kernels;
+    Object *flag = holding ? abort_flag_of(arguments) : NULL;
+    unordered_kernels += stream->past.kernel != number - 1;
+    come_after(stream, (Past){number, flag ? number : 0, flag});
+    return OK;
+}
+
+int hipExtLaunchKernel(void *kernel, Dim3 grid, Dim3 block, void **arguments, size_t shared,
+                       Object *stream, Object *start, Object *stop, int flags) {
+    int status = hipLaunchKernel(kernel, grid, block, arguments, shared, stream);
+    return status || !stop ? status : hipEventRecord(stop, stream);
 }
 
 /* What tests use to steer and to look. */
@@ -216,8 +393,17 @@ int standInDeviceOf(Object *handle) { return handle->device; }
 int standInFlagsOf(Object *handle) { return handle->flags; }
 int standInPriorityOf(Object *handle) { return handle->priority; }
 
+int standInKernels(void) { return kernels; }
+
+/* How many kernels were free to start before the one launched just before them had ended. */
+int standInUnorderedKernels(void) { return unordered_kernels; }
+
+void standInHoldKernels(int hold) {
+    if (!(holding = hold)) released_kernels = kernels;
+}
+
 int standInLiveObjects(void) {
     int count = 0;
-    for (Object *o = objects; o < objects + MAX_OBJECTS; o++) count += o->kind != FREE;
+    EACH(o) count += o->kind != FREE;
     return count;
 }

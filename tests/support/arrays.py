@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from support import mock_hip, real_rccl
 from support.machine import on_gpu, skip
 
 
@@ -137,11 +138,32 @@ class CupyArrays(Arrays):
         return self.module.asarray(values)
 
 
-NUMPY, TORCH, CUPY = NumpyArrays(), TorchArrays(), CupyArrays()
+class MockArrays(Arrays):
+    name = "mock"
+    has = CupyArrays.has
+
+    def installed(self) -> bool:
+        return True
+
+    def numpy(self, array: Any) -> np.ndarray:
+        if mock_hip.kernels_launched() > array.kernels_before:
+            skip("the result needs kernels, and the mock HIP runs none")
+        return array.values.copy()
+
+    def pointer(self, array: Any) -> int:
+        return array.values.ctypes.data
+
+    def _from_numpy(self, values: np.ndarray) -> Any:
+        return mock_hip.MockArray(values)
+
+
+NUMPY, TORCH, CUPY, MOCK = NumpyArrays(), TorchArrays(), CupyArrays(), MockArrays()
 
 
 def libraries() -> list[Arrays]:
     """The libraries whose arrays the backend accepts, installed or not."""
+    if real_rccl.selected():
+        return [MOCK]
     return [TORCH, CUPY] if on_gpu() else [NUMPY, TORCH]
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from support import mock_hip, real_rccl
 from support.arrays import default_arrays
 
 
@@ -42,5 +43,8 @@ def assert_works(comm: Any) -> None:
     send, recv = mem.full(3, comm.rank + 1), mem.zeros(3)
     comm.allreduce(send, recv, SUM)
     settle(comm)
-    if (got := mem.list(recv)) != [sum(range(comm.nranks + 1))] * 3:
+    if real_rccl.selected() and comm.nranks > 1:  # The mock HIP counts kernels, but runs none.
+        if mock_hip.kernels_launched() == recv.kernels_before:
+            raise AssertionError("an all-reduce launched no kernel")
+    elif (got := mem.list(recv)) != [sum(range(comm.nranks + 1))] * 3:
         raise AssertionError(f"an all-reduce over {comm.nranks} ranks gave {got}")

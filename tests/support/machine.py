@@ -3,6 +3,8 @@
 import os
 from typing import NoReturn
 
+from support import real_rccl
+
 
 def skip(reason: str) -> NoReturn:
     import pytest  # Here, so that the many scripts that never skip start sooner.
@@ -32,4 +34,6 @@ def under_mpirun() -> bool:
 
 def own_node(rank: int) -> dict[str, str]:
     """Variables that make a GPU library take a process for a node, so ranks can share a GPU."""
+    if real_rccl.selected():  # The network would wait for kernels, and there are GPUs enough.
+        return {"HIP_VISIBLE_DEVICES": str(rank % real_rccl.GPUS)}
     return {"NCCL_HOSTID": f"test-node-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

@@ -5,7 +5,6 @@ A process loads one library for good, so these tests run in workers, one for eac
 
 import atexit
 import contextlib
-import ctypes
 import functools
 import importlib
 import importlib.util
@@ -17,14 +16,21 @@ import threading
 import traceback
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from support import hip_libraries, profiles
 from support.compiler import c_compiler
+from support.mock_hip import (  # noqa: F401  For the tests themselves, inside the worker.
+    BUSY,
+    ask,
+    bytes_at,
+    controls,
+    current_device,
+    gpu_array,
+    new_stream,
+    stuck,
+)
 from support.scripts import read_line, start_script
-
-BUSY = 600
 
 _cleanup = contextlib.ExitStack()
 atexit.register(_cleanup.close)
@@ -92,54 +98,3 @@ def _serve():
         except BaseException:
             reply = traceback.format_exc(), False
         print(json.dumps(reply), file=replies, flush=True)
-
-
-# The rest is for the tests themselves, inside the worker.
-
-
-@functools.cache
-def controls() -> ctypes.CDLL:
-    """The stand-in HIP, reached without going through the code under test."""
-    return ctypes.CDLL(os.environ["NCCL_LIBRARY"])
-
-
-def ask(question: str, handle: int) -> int:
-    """The "Device", "Flags" or "Priority" of a stream or an event."""
-    return getattr(controls(), f"standIn{question}Of")(ctypes.c_void_p(handle))
-
-
-def current_device() -> int:
-    device = ctypes.c_int()
-    assert controls().hipGetDevice(ctypes.byref(device)) == 0
-    return device.value
-
-
-def new_stream() -> int:
-    stream = ctypes.c_void_p()
-    assert controls().hipStreamCreateWithPriority(ctypes.byref(stream), 0, 0) == 0
-    return stream.value
-
-
-@contextlib.contextmanager
-def stuck(stream: int, status: int = BUSY):
-    """Inside the block, the stream has work that does not finish, or else has failed."""
-    controls().standInSetStatus(ctypes.c_void_p(stream), status)
-    try:
-        yield
-    finally:
-        controls().standInSetStatus(ctypes.c_void_p(stream), 0)
-
-
-def gpu_array(values, *, device: int = 0, allocator: str = "hipMalloc") -> np.ndarray:
-    """A copy of `values` in the stand-in's memory, which the CPU can read. It is never freed."""
-    values, ptr, previous = np.asarray(values), ctypes.c_void_p(), current_device()
-    assert controls().hipSetDevice(device) == 0
-    assert getattr(controls(), allocator)(ctypes.byref(ptr), ctypes.c_size_t(values.nbytes), 0) == 0
-    controls().hipSetDevice(previous)
-    array = bytes_at(ptr.value, values.nbytes).view(values.dtype).reshape(values.shape)
-    array[...] = values
-    return array
-
-
-def bytes_at(ptr: int, size: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * size).from_address(ptr), np.uint8)
