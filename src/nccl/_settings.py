@@ -66,6 +66,15 @@ def _as_rccl_reads(text: str) -> bool | None:
     return {0: False, 1: True}.get(int(text, 16 if "x" in text.lower() else 10))
 
 
+def _signal_number(text: str) -> int:
+    import signal
+
+    name = signal.Signals(int(text)).name if text.isdigit() else text.upper()
+    if name.removeprefix("SIG") not in ("USR1", "USR2", "TERM", "HUP", "QUIT"):
+        raise ValueError
+    return signal.Signals["SIG" + name.removeprefix("SIG")]
+
+
 default_timeout = setting(
     "NCCL4PY_TIMEOUT", _seconds, None, "a positive number of seconds (300, 30s, 5min) or to inf"
 )
@@ -75,3 +84,9 @@ chosen_backend = setting(
 cuda_shim = switch("NCCL4PY_CUDA_SHIM", True)
 host_memory_allowed = switch("NCCL4PY_ALLOW_HOST_MEMORY")
 forced_blocking = setting("NCCL_COMM_BLOCKING", _as_rccl_reads, None, "1 or 0")
+checking = switch("NCCL4PY_CHECK")
+profiler_ranges = switch("NCCL4PY_ROCTX")
+dump_folder = setting("NCCL4PY_DUMP_DIR", os.path.expanduser, None, "a folder")
+dump_signal = setting(
+    "NCCL4PY_DUMP_SIGNAL", _signal_number, None, "SIGUSR1, SIGUSR2, SIGTERM, SIGHUP or SIGQUIT"
+)
