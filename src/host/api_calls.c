@@ -29,7 +29,7 @@ static ncclResult_t resolve_reduction(struct op *op, ncclRedOp_t handle) {
     op->call.op = handle < ncclNumOps ? (uint8_t)handle : PRE_MUL_SUM;
     if (handle < ncclNumOps) return ncclSuccess;
     process_lock();
-    const struct resource *found = *comm_find(op->comm, REDUCTION, handle);
+    const struct resource *found = comm_find(op->comm, REDUCTION, handle);
     const struct resource reduction = found ? *found : (struct resource){0};
     process_unlock();
     if (!found)

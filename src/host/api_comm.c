@@ -1,11 +1,21 @@
 /* The entry points that create, query and end communicators. */
 #include "faults.h"
 
+#include <errno.h>
 #include <limits.h>
 
 #include "group.h"
 #include "process.h"
 #include "rendezvous.h"
+
+/* RCCL takes the number that the text starts with, so "0 " and "true" are both 0. */
+static void read_environment(bool *blocking) {
+    const char *text = getenv("NCCL_COMM_BLOCKING");
+    if (!text || !*text) return;
+    errno = 0;
+    const int value = (int)strtoll(text, NULL, 0);
+    if (!errno && (value == 0 || value == 1)) *blocking = value;
+}
 
 /* Sets `blocking` if the config, or NCCL_COMM_BLOCKING, says anything about it. */
 static ncclResult_t read_config(const ncclConfig_t *given, bool *blocking) {
@@ -21,8 +31,7 @@ static ncclResult_t read_config(const ncclConfig_t *given, bool *blocking) {
                              config.blocking);
         *blocking = config.blocking != 0;
     }
-    const char *forced = getenv("NCCL_COMM_BLOCKING");
-    if (forced && (!strcmp(forced, "0") || !strcmp(forced, "1"))) *blocking = *forced == '1';
+    read_environment(blocking);
     return ncclSuccess;
 }
 
@@ -34,12 +43,13 @@ static ncclResult_t check_size(int nranks) {
 }
 
 /* Makes a communicator that is yet to form, and the operation that will form it. */
-static ncclResult_t create(struct op *op, struct comm *parent, const ncclConfig_t *config) {
+static ncclResult_t create(struct op *op, struct comm *parent, enum origin origin,
+                           const ncclConfig_t *config) {
     bool blocking = !parent || parent->blocking;
     *op = (struct op){.call.kind = JOIN};
     ncclResult_t result = read_config(config, &blocking);
     if (result || (result = comm_create(blocking, &op->comm))) return result;
-    if ((op->join = join_create(op->comm, parent))) return ncclSuccess;
+    if ((op->join = join_create(op->comm, parent, origin))) return ncclSuccess;
     comm_close(op->comm->handle, ABORTED);
     comm_release(op->comm);
     return out_of_memory();
@@ -51,6 +61,7 @@ static void store_handle(ncclComm_t *slot, ncclComm_t handle) {
 }
 
 static void submit_join(struct op *op, ncclComm_t *slot) {
+    op->comm->creator = this_thread();
     store_handle(slot, op->comm->handle);
     group_submit(op);
 }
@@ -92,7 +103,7 @@ static ncclResult_t prepare_init(ncclComm_t *slot, int nranks, int rank, int nid
     do {
         if ((result = token_from_id(&ids[--nids], &token))) return result;
     } while (nids);
-    if ((result = create(&op, NULL, config))) return result;
+    if ((result = create(&op, NULL, BY_INIT, config))) return result;
     join_plan(op.join, token, nranks, rank);
     submit_join(&op, slot);
     return ncclSuccess;
@@ -144,7 +155,7 @@ static ncclResult_t prepare_split(struct comm *parent, int color, int key, ncclC
     if (!split) return out_of_memory();
     split->vote = (struct split_vote){.color = color, .key = key};
     ncclResult_t result = token_create(&split->vote.token);
-    if (!result && color != NCCL_SPLIT_NOCOLOR) result = create(&forming, parent, config);
+    if (!result && color != NCCL_SPLIT_NOCOLOR) result = create(&forming, parent, BY_SPLIT, config);
     if (result) {
         free(split);
         return result;
@@ -194,14 +205,14 @@ static ncclResult_t prepare_shrink(struct comm *parent, const int *excluded, int
     if (flags & ~NCCL_SHRINK_ABORT)
         return set_error(ncclInvalidArgument, "%d is not a shrink flag. Pass 0 or 1.", flags);
     ncclResult_t result = find_survivors(parent, excluded, nexcluded, &survivors);
-    if (result || (result = create(&op, parent, config))) return result;
+    if (result || (result = create(&op, parent, BY_SHRINK, config))) return result;
     if ((flags & NCCL_SHRINK_ABORT) && parent->caller)
         comm_fail(parent, ncclInvalidUsage,
                   "A shrink on rank %d aborted the calls in progress. Use the new communicator.",
                   parent->rank);
-    result = join_plan_shrink(op.join, survivors);
+    op.join->members = survivors;
     submit_join(&op, slot);
-    return result;
+    return ncclSuccess;
 }
 
 ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int nexcluded, ncclComm_t *child,
@@ -269,7 +280,12 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t *state) {
     if (!state) return null_argument("The result's address");
     ncclResult_t result = comm_acquire(handle, &comm);
     if (result) return result;
-    *state = current_state(comm);
+    /* To answer "in progress" would have the caller poll for ever. */
+    if (comm->creator == this_thread())
+        result = set_error(
+            ncclInvalidUsage,
+            "The communicator is made when this thread's open group ends. Use it after that.");
+    else *state = current_state(comm);
     comm_release(comm);
-    return ncclSuccess;
+    return result;
 }

@@ -24,17 +24,12 @@ static ncclResult_t add(ncclComm_t handle, struct resource fields, uint64_t *key
     struct comm *comm;
     ncclResult_t result = comm_acquire_formed(handle, &comm);
     if (result) return result;
-    struct resource *resource = malloc(sizeof *resource);
-    if (resource) {
-        *resource = fields;
-        *key = resource->key = new_key();
-        process_lock();
-        resource->next = comm->resources;
-        comm->resources = resource;
-        process_unlock();
-    }
+    *key = fields.key = new_key();
+    process_lock();
+    const bool added = comm_add(comm, fields);
+    process_unlock();
     comm_release(comm);
-    return resource ? ncclSuccess : out_of_memory();
+    return added ? ncclSuccess : out_of_memory();
 }
 
 /* Gives the resource's address, or with no place for that, removes the resource. */
@@ -44,7 +39,7 @@ static ncclResult_t look_up_or_remove(ncclComm_t handle, unsigned kind, uint64_t
     ncclResult_t result = comm_acquire(handle, &comm);
     if (result) return result;
     process_lock();
-    struct resource **link = comm_find(comm, kind, key), *resource = *link;
+    struct resource *resource = comm_find(comm, kind, key);
     if (!resource) {
         result = set_error(ncclInvalidArgument,
                            "This communicator has no such %s. Release each one once, on the "
@@ -53,8 +48,7 @@ static ncclResult_t look_up_or_remove(ncclComm_t handle, unsigned kind, uint64_t
     } else if (address) {
         *address = resource->address;
     } else {
-        *link = resource->next;
-        free(resource);
+        comm_remove(comm, resource);
     }
     process_unlock();
     comm_release(comm);

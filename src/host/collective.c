@@ -6,8 +6,8 @@
  * so no rank reads data from, or finishes, a call on which the ranks disagree. */
 #include "op.h"
 
+#include "children.h"
 #include "reduce.h"
-#include "rendezvous.h"
 
 /* Above this many bytes read per rank, sharing out an AllReduce repays its second step. */
 enum { SHARED_REDUCTION_BYTES = 64 * 1024 };
@@ -202,7 +202,7 @@ static enum progress finish_split(const struct op *op) {
     struct split_vote votes[MAX_RANKS];
     for (int rank = 0; rank < op->comm->nranks; rank++)
         memcpy(&votes[rank], preamble(op->comm, rank), sizeof *votes);
-    if (op->split->join) join_plan_split(op->split->join, votes);
+    if (op->split->join) child_plan_split(op->split->join, votes);
     return FINISHED;
 }
 

@@ -1,5 +1,6 @@
 #include "comm.h"
 
+#include <search.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -14,7 +15,8 @@ enum { INDEX_BITS = 14, SLOTS = 1 << INDEX_BITS, GENERATION_SHIFT = 32 };
 static struct slot {
     _Alignas(CACHE_LINE) _Atomic uint64_t state;
     struct comm *comm;
-} slots[SLOTS];
+    struct slot *next_free;
+} slots[SLOTS], *free_slots;
 static size_t slots_used;
 
 static struct slot *slot_of(ncclComm_t handle) { return &slots[(uintptr_t)handle % SLOTS]; }
@@ -27,19 +29,18 @@ ncclResult_t comm_create(bool blocking, struct comm **created) {
     comm->fork_generation = fork_generation;
 
     process_lock();
-    size_t index = 0;
-    while (index < slots_used && slots[index].comm) index++;
-    if (index < SLOTS) {
-        if (index == slots_used) slots_used++;
-        uint64_t generation = (uint32_t)((slots[index].state >> GENERATION_SHIFT) + 1);
+    struct slot *slot = free_slots ? free_slots : slots_used < SLOTS ? &slots[slots_used++] : NULL;
+    if (slot) {
+        free_slots = slot->next_free;
+        uint64_t generation = (uint32_t)((slot->state >> GENERATION_SHIFT) + 1);
         if (generation < FIRST_GENERATION) generation = FIRST_GENERATION;
-        comm->handle = (ncclComm_t)(uintptr_t)(generation << INDEX_BITS | index);
-        slots[index].comm = comm;
-        slots[index].state = generation << GENERATION_SHIFT | OPEN | 1;
+        comm->handle = (ncclComm_t)(uintptr_t)(generation << INDEX_BITS | (uint64_t)(slot - slots));
+        slot->comm = comm;
+        slot->state = generation << GENERATION_SHIFT | OPEN | 1;
     }
     process_unlock();
 
-    if (index == SLOTS) {
+    if (!slot) {
         free(comm);
         return set_error(ncclSystemError,
                          "This process has %d communicators open. Destroy those it has done with.",
@@ -95,19 +96,18 @@ ncclResult_t comm_acquire_formed(ncclComm_t handle, struct comm **comm) {
 void comm_retain(struct comm *comm) { slot_of(comm->handle)->state++; }
 
 static void comm_free(struct comm *comm) {
+    struct slot *slot = slot_of(comm->handle);
     process_lock();
-    slot_of(comm->handle)->comm = NULL;
+    slot->comm = NULL;
+    slot->next_free = free_slots;
+    free_slots = slot;
     process_unlock();
     /* A forked child inherited neither the socket nor the mapping. */
     if (comm->fork_generation == fork_generation) {
         descriptor_close(&comm->lifeline);
         if (comm->segment) segment_unmap(comm->segment);
     }
-    while (comm->resources) {
-        struct resource *resource = comm->resources;
-        comm->resources = resource->next;
-        free(resource);
-    }
+    tdestroy(comm->resources, free);
     free(comm);
 }
 
@@ -198,8 +198,28 @@ ncclResult_t comm_report(struct comm *comm) {
     return failure ? set_error(failure, "%s", comm->failure_text) : ncclSuccess;
 }
 
-struct resource **comm_find(struct comm *comm, unsigned kind, uint64_t key) {
-    struct resource **link = &comm->resources;
-    while (*link && ((*link)->kind != kind || (*link)->key != key)) link = &(*link)->next;
-    return link;
+static int compare_resources(const void *left, const void *right) {
+    const struct resource *a = left, *b = right;
+    if (a->kind != b->kind) return a->kind < b->kind ? -1 : 1;
+    return (a->key > b->key) - (a->key < b->key);
+}
+
+struct resource *comm_add(struct comm *comm, struct resource fields) {
+    struct resource *resource = malloc(sizeof *resource);
+    if (!resource) return NULL;
+    *resource = fields;
+    struct resource **stored = tsearch(resource, &comm->resources, compare_resources);
+    if (!stored || *stored != resource) free(resource);
+    return stored ? *stored : NULL;
+}
+
+struct resource *comm_find(struct comm *comm, unsigned kind, uint64_t key) {
+    const struct resource wanted = {.kind = kind, .key = key};
+    struct resource **found = tfind(&wanted, &comm->resources, compare_resources);
+    return found ? *found : NULL;
+}
+
+void comm_remove(struct comm *comm, struct resource *resource) {
+    tdelete(resource, &comm->resources, compare_resources);
+    free(resource);
 }

@@ -10,7 +10,7 @@ struct resource {
     void *address;       /* the registered buffer, or a factor that is read at each call */
     uint64_t value;      /* a factor that was copied, or how often a shrink was made */
     ncclDataType_t type; /* of the factor */
-    struct resource *next;
+    uint64_t epoch;      /* in which the shrinks were counted */
 };
 
 struct comm {
@@ -26,6 +26,7 @@ struct comm {
 
     _Atomic bool formed, finalized, closed;
     _Atomic int background_jobs; /* non-blocking init, split or shrink; changed under the lock */
+    _Atomic(void *) creator;     /* the thread whose open group is to form it */
     _Atomic ranks_t dead;        /* peers whose lifeline was found cut */
 
     /* Calls take turns: the thread named here owns `step`, `stalls` and the rank's rings. */
@@ -35,7 +36,8 @@ struct comm {
     _Atomic ncclResult_t failure;
     char failure_text[MESSAGE_SIZE];
 
-    struct resource *resources; /* under the process lock */
+    _Atomic uint64_t ended_epochs; /* this rank knows that shrinks before this epoch have failed */
+    void *resources;               /* a search tree, under the process lock */
 };
 
 static inline struct shared *comm_shared(const struct comm *comm) { return comm->segment->shared; }
@@ -77,5 +79,8 @@ ncclResult_t comm_failure(struct comm *comm);
 /* The same, with its message as this thread's last error. */
 ncclResult_t comm_report(struct comm *comm);
 
-/* The link that holds the resource, or the list's empty last link. Hold the process lock. */
-struct resource **comm_find(struct comm *comm, unsigned kind, uint64_t key);
+/* Hold the process lock for these. Adding gives the resource that has the kind and key already, if
+ * there is one, and NULL if memory has run out. */
+struct resource *comm_add(struct comm *comm, struct resource fields);
+struct resource *comm_find(struct comm *comm, unsigned kind, uint64_t key);
+void comm_remove(struct comm *comm, struct resource *resource);

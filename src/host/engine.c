@@ -22,7 +22,8 @@ void nccl4pyHostSetWaitHook(wait_hook_t hook) { wait_hook = hook; }
 
 struct batch {
     struct track *tracks;
-    size_t count, running;
+    size_t count;
+    struct track *running; /* a list */
     bool interruptible;
     ncclResult_t interruption;
 
@@ -42,18 +43,12 @@ static void relax(void) {
 
 static bool advance_all(struct batch *batch) {
     bool moved = false;
-    batch->running = 0;
-    for (struct track *track = batch->tracks; track < batch->tracks + batch->count; track++) {
+    for (struct track **link = &batch->running, *track; (track = *link);) {
         if (!track->over) moved |= track_advance(track);
-        batch->running += !track->over;
+        if (track->over) *link = track->next;
+        else link = &track->next;
     }
     return moved;
-}
-
-static struct track *first_running(const struct batch *batch) {
-    struct track *track = batch->tracks;
-    while (track->over) track++;
-    return track;
 }
 
 /* Polling helps only while the peers can run. Asking where they last were, and not how many
@@ -70,17 +65,17 @@ static bool is_worth_polling(const struct track *track) {
 }
 
 static void sleep_for_news(struct batch *batch, double now) {
-    const struct track *track = first_running(batch);
+    const struct track *track = batch->running;
     const struct comm *comm = track->comm;
     const ranks_t watched = track_watched(track);
     double seconds = batch->next_tick - now;
-    if (batch->running > 1 || !watched || track->join) {
+    if (track->next || !watched || track->join) {
         double nap = SHORTEST_NAP + (now - batch->idle_since) / 4;
         double longest = track->join ? 5 * LONGEST_NAP : LONGEST_NAP;
         if (nap > longest) nap = longest;
         if (nap < seconds) seconds = nap;
     }
-    if (batch->running == 1 && track->join && join_sleep(track->join, seconds)) return;
+    if (!track->next && track->join && join_sleep(track->join, seconds)) return;
     if (!watched) {
         nanosleep(&(struct timespec){0, (long)(seconds * 1e9)}, NULL);
         return;
@@ -96,8 +91,7 @@ static bool tick(struct batch *batch, double waited) {
     const wait_hook_t hook = batch->interruptible ? wait_hook : NULL;
     batch->interruption = hook ? hook(waited) : ncclSuccess;
     if (generation != fork_generation) return false;
-    for (struct track *track = batch->tracks; track < batch->tracks + batch->count; track++) {
-        if (track->over) continue;
+    for (struct track *track = batch->running; track; track = track->next) {
         if (batch->interruption) track_interrupt(track, batch->interruption, waited);
         else track_inspect(track);
     }
@@ -126,7 +120,7 @@ static ncclResult_t run(struct batch *batch) {
             batch->idle_since = 0;
             batch->watching = false;
         } else {
-            if (idle_looks++ == 0) polling = is_worth_polling(first_running(batch));
+            if (idle_looks++ == 0) polling = is_worth_polling(batch->running);
             if (polling) relax();
         }
         if ((moved || polling) && looks % LOOKS_PER_READING) continue;
@@ -147,43 +141,52 @@ static ncclResult_t run(struct batch *batch) {
     }
 }
 
-static struct track *find_track(const struct batch *batch, const struct comm *comm) {
-    for (size_t i = batch->count; i-- > 0;)
-        if (batch->tracks[i].comm == comm) return &batch->tracks[i];
-    return NULL;
+static bool has_one_communicator(const struct op *ops, size_t count) {
+    for (size_t i = 1; i < count; i++)
+        if (ops[i].comm != ops[0].comm) return false;
+    return true;
 }
 
-/* Gives each communicator a track, moving them from `batch->tracks` to the heap if one is too few.
- */
-static bool lay_tracks(struct batch *batch, const struct op *ops, size_t count) {
-    for (size_t i = 0, capacity = 1; i < count; i++) {
-        if (find_track(batch, ops[i].comm)) continue;
-        if (batch->count == capacity) {
-            struct track *grown = malloc(4 * capacity * sizeof *grown);
-            if (!grown) return false;
-            for (size_t k = 0; k < capacity; k++) track_start(&grown[k], batch->tracks[k].comm);
-            if (capacity > 1) free(batch->tracks);
-            batch->tracks = grown;
-            capacity *= 4;
-        }
-        track_start(&batch->tracks[batch->count++], ops[i].comm);
+/* Gives each communicator a track on the heap, in the order of their first calls. */
+static bool lay_tracks(struct batch *batch, struct op *ops, size_t count) {
+    struct entry {
+        struct comm *comm;
+        size_t track;
+    };
+    /* A hash table, at most half full. */
+    const size_t size = 2 * count + 1;
+    struct entry *table = calloc(size, sizeof *table);
+    if (!table) return false;
+    for (size_t i = 0; i < count; i++) {
+        size_t at = ((uintptr_t)ops[i].comm * 0x9e3779b97f4a7c15u >> 32) % size;
+        while (table[at].comm && table[at].comm != ops[i].comm) at = (at + 1) % size;
+        if (!table[at].comm) table[at] = (struct entry){ops[i].comm, batch->count++};
+        ops[i].track = table[at].track;
     }
-    return true;
+    if ((batch->tracks = malloc(batch->count * sizeof *batch->tracks)))
+        for (size_t at = 0; at < size; at++)
+            if (table[at].comm) track_start(&batch->tracks[table[at].track], table[at].comm);
+    free(table);
+    return batch->tracks;
+}
+
+static ncclResult_t fail_for_memory(const struct op *ops, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        comm_fail(ops[i].comm, ncclSystemError, "Memory ran out on rank %d.", ops[i].comm->rank);
+    return out_of_memory();
 }
 
 ncclResult_t engine_run(struct op *ops, size_t count, bool interruptible) {
     struct track only_track;
     struct batch batch = {.tracks = &only_track, .interruptible = interruptible};
-    ncclResult_t result;
-    if (lay_tracks(&batch, ops, count)) {
-        for (size_t i = count; i-- > 0;) track_prepend(find_track(&batch, ops[i].comm), &ops[i]);
-        result = run(&batch);
-    } else {
-        for (size_t i = 0; i < count; i++)
-            comm_fail(ops[i].comm, ncclSystemError, "Memory ran out on rank %d.",
-                      ops[i].comm->rank);
-        result = out_of_memory();
-    }
+    if (!count) return ncclSuccess;
+    if (has_one_communicator(ops, count)) track_start(&batch.tracks[batch.count++], ops[0].comm);
+    else if (!lay_tracks(&batch, ops, count)) return fail_for_memory(ops, count);
+
+    for (size_t i = count; i-- > 0;) track_prepend(&batch.tracks[ops[i].track], &ops[i]);
+    for (size_t i = 1; i < batch.count; i++) batch.tracks[i - 1].next = &batch.tracks[i];
+    batch.running = batch.tracks;
+    const ncclResult_t result = run(&batch);
     if (batch.tracks != &only_track) free(batch.tracks);
     return result;
 }

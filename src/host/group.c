@@ -1,6 +1,5 @@
 #include "group.h"
 
-#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 
@@ -16,6 +15,9 @@ struct group {
 };
 
 static _Thread_local unsigned depth;
+/* The groups that were open when this process was forked, and whether they held calls. */
+static _Thread_local unsigned inherited_depth;
+static _Thread_local bool inherited_calls;
 /* The open group's calls, from the first one on. A key, so that a thread's end discards them. */
 static pthread_key_t group_key;
 
@@ -32,9 +34,15 @@ static void free_group(struct group *group) {
     free(group);
 }
 
+static void leave_creator(const struct group *group) {
+    for (size_t i = 0; i < group->count; i++)
+        if (group->ops[i].call.kind == JOIN) group->ops[i].comm->creator = NULL;
+}
+
 /* Drops the calls unrun. The communicators that they would have formed stay failed. */
 static void discard(void *argument) {
     struct group *group = argument;
+    leave_creator(group);
     for (size_t i = 0; i < group->count; i++)
         if (group->ops[i].call.kind == JOIN)
             comm_fail(group->ops[i].comm, ncclInvalidUsage,
@@ -42,8 +50,17 @@ static void discard(void *argument) {
     free_group(group);
 }
 
-__attribute__((constructor)) static void create_key(void) {
+/* The calls stay behind with the parent, like the communicators that they are on. */
+static void leave_group_in_child(void) {
+    inherited_depth += depth;
+    inherited_calls |= pthread_getspecific(group_key) != NULL;
+    depth = 0;
+    pthread_setspecific(group_key, NULL);
+}
+
+__attribute__((constructor)) static void prepare_groups(void) {
     pthread_key_create(&group_key, discard);
+    pthread_atfork(NULL, NULL, leave_group_in_child);
 }
 
 static struct group *open_group(void) {
@@ -142,25 +159,27 @@ static ncclResult_t start_background_job(struct group *group) {
 
 void group_start(void) { depth++; }
 
-static bool is_inherited(const struct group *group) {
-    return group->count && group->ops[0].comm->fork_generation != fork_generation;
+static ncclResult_t end_unopened_group(void) {
+    if (!inherited_depth)
+        return set_error(ncclInvalidUsage, "No group is open on this thread. Start a group on the "
+                                           "thread that ends it.");
+    if (--inherited_depth || !inherited_calls) return ncclSuccess;
+    inherited_calls = false;
+    return set_error(ncclInvalidUsage,
+                     "The process forked inside this group, which runs in the parent only.");
 }
 
 ncclResult_t group_end(void) {
-    if (!depth)
-        return set_error(ncclInvalidUsage, "No group is open on this thread. Start a group on the "
-                                           "thread that ends it.");
+    if (!depth) return end_unopened_group();
     struct group *group = --depth ? NULL : pthread_getspecific(group_key);
     if (!group) return ncclSuccess;
     /* The wait hook may run code that opens a group of its own. */
     pthread_setspecific(group_key, NULL);
+    leave_creator(group);
 
     ncclResult_t result;
-    if (group->refusal || is_inherited(group)) {
-        result = group->refusal
-                     ? set_error(group->refusal, "%s", group->refusal_text)
-                     : set_error(ncclInvalidUsage, "The process forked inside this "
-                                                   "group, which runs in the parent only.");
+    if (group->refusal) {
+        result = set_error(group->refusal, "%s", group->refusal_text);
         discard(group);
     } else if (runs_in_background(group)) {
         result = start_background_job(group);

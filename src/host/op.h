@@ -36,6 +36,7 @@ struct op {
     ranks_t missing;    /* who has yet to post the current step */
     bool posted;        /* the current step, or a message's header, is out (for Recv: is in) */
     bool second_phase;
+    size_t track;    /* its communicator's, in the batch */
     struct op *next; /* in its queue */
 };
 

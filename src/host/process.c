@@ -1,7 +1,6 @@
 #include "process.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <time.h>
 #include <unistd.h>
 

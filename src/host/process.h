@@ -3,6 +3,8 @@
 
 #include "base.h"
 
+#include <pthread.h>
+
 /* Guards every slow-path structure. Never held while waiting, and taken across fork. */
 void process_lock(void);
 void process_unlock(void);
@@ -16,5 +18,7 @@ int descriptor_keep(int fd);
 
 /* Closes a kept descriptor and sets it to -1; does nothing if it is -1 already. */
 void descriptor_close(int *fd);
+
+static inline void *this_thread(void) { return (void *)pthread_self(); }
 
 double seconds_now(void);

@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include "children.h"
 #include "faults.h"
 #include "process.h"
 #include "sockets.h"
@@ -12,8 +13,8 @@
 static const double LINGER_SECONDS = 1.0;
 /* A duplicate that finds no host in this time has come to a communicator that is complete. */
 static const double DUPLICATE_SECONDS = 0.25;
-/* Two shrinks in a row look like a dispute for a moment. */
-static const double DISPUTE_SECONDS = 0.5;
+/* A dying process closes its sockets one by one, so its parent may show the death this late. */
+static const double DYING_SECONDS = 0.5;
 
 struct request {
     int rank, nranks, pid;
@@ -26,11 +27,16 @@ struct answer {
     char text[MESSAGE_SIZE];
 };
 
-struct join *join_create(struct comm *comm, struct comm *parent) {
+struct join *join_create(struct comm *comm, struct comm *parent, enum origin origin) {
     struct join *join = malloc(sizeof *join);
     if (!join) return NULL;
-    *join = (struct join){
-        .comm = comm, .parent = parent, .connection = -1, .claim = -1, .listener = -1, .file = -1};
+    *join = (struct join){.comm = comm,
+                          .origin = origin,
+                          .parent = parent,
+                          .connection = -1,
+                          .claim = -1,
+                          .listener = -1,
+                          .file = -1};
     if (parent) comm_retain(parent);
     return join;
 }
@@ -38,46 +44,6 @@ struct join *join_create(struct comm *comm, struct comm *parent) {
 void join_free(struct join *join) {
     if (join->parent) comm_release(join->parent);
     free(join);
-}
-
-void join_plan(struct join *join, struct token token, int nranks, int rank) {
-    if (join->stage != UNPLANNED) return;
-    join->comm->token = token;
-    join->comm->nranks = nranks;
-    join->comm->rank = rank;
-    join->stage = STARTING;
-}
-
-void join_plan_split(struct join *join, const struct split_vote *votes) {
-    const int own = join->parent->rank;
-    int rank = 0;
-    for (int peer = 0; peer < join->parent->nranks; peer++) {
-        if (votes[peer].color != votes[own].color) continue;
-        join->members |= only(peer);
-        rank +=
-            votes[peer].key < votes[own].key || (votes[peer].key == votes[own].key && peer < own);
-    }
-    join_plan(join, votes[lowest(join->members)].token, count_of(join->members), rank);
-}
-
-/* The parent may have failed, so the survivors cannot talk. Each derives the child's token from
- * the set of survivors and from how often that set has shrunk this parent before. */
-ncclResult_t join_plan_shrink(struct join *join, ranks_t survivors) {
-    struct comm *parent = join->parent;
-    process_lock();
-    struct resource **link = comm_find(parent, SHRINK, survivors);
-    if (!*link && (*link = malloc(sizeof **link)))
-        **link = (struct resource){.kind = SHRINK, .key = survivors};
-    uint64_t round = *link ? ++(*link)->value : 0;
-    process_unlock();
-    if (!round) return out_of_memory();
-
-    join->members = survivors;
-    join->shrinks = true;
-    comm_member(parent, parent->rank)->shrinking_to = survivors;
-    join_plan(join, token_derive(parent->token, survivors, round), count_of(survivors),
-              count_of(survivors & (only(parent->rank) - 1)));
-    return ncclSuccess;
 }
 
 static void fail_on_socket(struct comm *comm, int error) {
@@ -162,16 +128,20 @@ static bool seek_host(struct join *join) {
     return true;
 }
 
-static void inspect_parent(struct join *join);
-
-static void fail_on_lost_host(struct join *join) {
+/* False while the parent may yet tell why the host has gone. */
+static bool fail_on_lost_host(struct join *join) {
     struct comm *comm = join->comm;
     if (join->duplicate) fail_on_duplicate(comm, comm->rank);
-    if (join->parent) inspect_parent(join); /* which may know why the host gave up */
+    if (join->parent) {
+        child_inspect(join);
+        if (!join->deadline) join->deadline = seconds_now() + DYING_SECONDS;
+        if (!comm->failure && seconds_now() < join->deadline) return false;
+    }
     comm_fail(comm, ncclRemoteError,
               "The communicator cannot form: rank %d died or gave up before admitting rank %d. "
               "Start all ranks again with a new unique id.",
               join->host, comm->rank);
+    return true;
 }
 
 static bool read_answer(struct join *join) {
@@ -180,8 +150,8 @@ static bool read_answer(struct join *join) {
     int file;
     ssize_t got = socket_receive(join->connection, &answer, sizeof answer, &file);
     if (got < 0 && errno == EAGAIN) return false;
-    if (got != sizeof answer) fail_on_lost_host(join);
-    else if (answer.code) comm_fail(comm, answer.code, "%.*s", MESSAGE_SIZE - 1, answer.text);
+    if (got != sizeof answer) return fail_on_lost_host(join);
+    if (answer.code) comm_fail(comm, answer.code, "%.*s", MESSAGE_SIZE - 1, answer.text);
     else if (file < 0) fail_on_socket(comm, EMFILE);
     else enter_segment(join, file, answer.serial);
     descriptor_close(&file);
@@ -265,11 +235,6 @@ static enum progress linger(struct join *join) {
     return all_told || seconds_now() > join->deadline ? FAILED : STALLED;
 }
 
-static bool is_complete(const struct join *join) {
-    return join->stage == GATHERING &&
-           comm_shared(join->comm)->joined == all_of(join->comm->nranks);
-}
-
 enum progress join_advance(struct join *join) {
     struct comm *comm = join->comm, *parent = join->parent;
     if (parent && parent->closed) {
@@ -280,14 +245,12 @@ enum progress join_advance(struct join *join) {
     }
     /* Read first: a rank that has already formed the communicator may have failed it since. */
     const bool reported = comm->segment && comm_shared(comm)->failed_by;
-    if (!comm->failure && is_complete(join)) return FINISHED;
+    if (!comm->failure && join_is_complete(join)) return FINISHED;
     if (comm->failure || (reported && comm_failure(comm))) return linger(join);
 
     bool moved = false;
     switch (join->stage) {
-    case UNPLANNED:
-        if ((moved = parent->failure)) comm_fail(comm, parent->failure, "%s", parent->failure_text);
-        break;
+    case UNPLANNED: moved = child_plan(join); break;
     case STARTING:
         moved = true;
         join->stage = SEEKING;
@@ -304,74 +267,15 @@ enum progress join_advance(struct join *join) {
     return moved ? MOVED : STALLED;
 }
 
-/* Looks for a survivor that is shrinking to a set of which this rank knows nothing. */
-static struct dispute find_dispute(const struct join *join) {
-    struct comm *parent = join->parent;
-    struct dispute dispute = {0};
-    process_lock();
-    FOR_EACH_RANK(peer, join->members) {
-        const uint64_t abandoned = comm_member(parent, peer)->abandoned_child;
-        const ranks_t theirs = comm_member(parent, peer)->shrinking_to;
-        if ((theirs & only(parent->rank)) && !*comm_find(parent, SHRINK, theirs))
-            dispute = (struct dispute){peer, theirs, abandoned, seconds_now()};
-    }
-    process_unlock();
-    return dispute;
-}
-
-/* A dispute is real if it lasts, or if the other side has given up on its shrink meanwhile. */
-static void inspect_dispute(struct join *join) {
-    const struct comm *parent = join->parent;
-    const struct dispute old = join->dispute, now = find_dispute(join);
-    const bool lasts = old.survivors && now.survivors == old.survivors;
-    if (!lasts) join->dispute = now;
-    if (!old.survivors) return;
-    if (comm_member(parent, old.peer)->abandoned_child == old.abandoned_child &&
-        !(lasts && now.since - old.since > DISPUTE_SECONDS))
-        return;
-    const ranks_t all = all_of(parent->nranks);
-    comm_fail_usage(join->comm,
-                    "Ranks disagree in CommShrink: rank %d excludes %s, but rank %d excludes %s. "
-                    "Pass the same list on all remaining ranks.",
-                    parent->rank, name_ranks(all & ~join->members).text, old.peer,
-                    name_ranks(all & ~old.survivors).text);
-}
-
-static void inspect_parent(struct join *join) {
-    struct comm *comm = join->comm, *parent = join->parent;
-    const ranks_t others = join->members & ~only(parent->rank);
-    probe_peers(parent, others);
-    const ranks_t lost = others & (parent->dead | comm_shared(parent)->departed);
-    ranks_t quitters = 0;
-    FOR_EACH_RANK(peer, others)
-        if (comm_member(parent, peer)->abandoned_child == comm->token.words[0])
-            quitters |= only(peer);
-    if (is_complete(join) || comm_failure(comm)) return;
-    if (join->shrinks) inspect_dispute(join);
-
-    const char *call = join->shrinks ? "CommShrink" : "CommSplit";
-    if (lost) {
-        comm_fail(comm, ncclRemoteError,
-                  "%s cannot finish: in the parent, %s. Shrink the parent without it.", call,
-                  name_loss(parent, lost).text);
-    } else if (quitters) {
-        const struct member *quitter = comm_member(parent, lowest(quitters));
-        char reason[MESSAGE_SIZE] = "";
-        for (size_t i = 0; i < MESSAGE_SIZE - 1; i++) reason[i] = quitter->abandoned_because[i];
-        comm_fail(comm, ncclRemoteError, "%s failed on rank %d of the parent: %s", call,
-                  lowest(quitters), reason);
-    }
-}
-
 void join_inspect(struct join *join) {
     struct comm *comm = join->comm;
     if (comm->failure || join->stage == UNPLANNED) return;
-    if (join->parent) inspect_parent(join);
+    if (join->parent) child_inspect(join);
     if (join->stage != GATHERING) return;
 
     probe_peers(comm, comm_shared(comm)->admitted);
     const ranks_t lost = comm_peers(comm) & (comm->dead | comm_shared(comm)->departed);
-    if (lost && !is_complete(join) && !comm_failure(comm))
+    if (lost && !join_is_complete(join) && !comm_failure(comm))
         comm_fail(comm, ncclRemoteError,
                   "The communicator cannot form: %s. Start all ranks again with a new unique id.",
                   name_loss(comm, lost).text);
@@ -389,25 +293,14 @@ bool join_sleep(const struct join *join, double seconds) {
     return true;
 }
 
-static void tell_parent_of_failure(const struct join *join) {
-    struct member *member = comm_member(join->parent, join->parent->rank);
-    for (size_t i = 0; i < MESSAGE_SIZE; i++)
-        member->abandoned_because[i] = join->comm->failure_text[i];
-    member->abandoned_child = join->comm->token.words[0];
-}
-
 void join_finish(struct join *join) {
-    struct comm *comm = join->comm, *parent = join->parent;
+    struct comm *comm = join->comm;
     /* First, so that a guest whose connection closes finds the reason. */
-    if (comm->failure && parent) tell_parent_of_failure(join);
+    if (join->parent) child_finish(join);
     stop_hosting(join);
     descriptor_close(&join->connection);
     if (comm->failure) descriptor_close(&comm->lifeline);
     else comm->formed = true;
-    if (join->shrinks) {
-        ranks_t own = join->members;
-        atomic_compare_exchange_strong(&comm_member(parent, parent->rank)->shrinking_to, &own, 0);
-    }
     join->stage = OVER;
 }
 

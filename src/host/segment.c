@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <search.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -14,7 +15,14 @@
 
 enum { KIB = 1024, MIB = 1024 * KIB };
 
-static struct segment *mapped;
+static void *mapped; /* a search tree of this process's segments */
+
+static int compare_segments(const void *left, const void *right) {
+    const struct segment *a = left, *b = right;
+    if (a->fork_generation != b->fork_generation)
+        return a->fork_generation < b->fork_generation ? -1 : 1;
+    return memcmp(&a->serial, &b->serial, sizeof a->serial);
+}
 
 /* Two ranks usually have a core each, and go fastest when a step stays in the level-2 cache.
  * More ranks often share cores, where each step costs a task switch. */
@@ -88,19 +96,19 @@ static struct segment *map_anew(int fd, int nranks, struct token serial) {
         .nranks = nranks,
         .serial = serial,
         .fork_generation = fork_generation,
-        .next = mapped,
     };
-    return mapped = segment;
+    if (tsearch(segment, &mapped, compare_segments)) return segment;
+    munmap(base, size);
+    free(segment);
+    return NULL;
 }
 
 /* One mapping per process saves address space, and lets ThreadSanitizer see ranks share it. */
 struct segment *segment_map(int fd, int nranks, struct token serial) {
     process_lock();
-    struct segment *segment = mapped;
-    while (segment && (segment->fork_generation != fork_generation ||
-                       memcmp(&segment->serial, &serial, sizeof serial) != 0))
-        segment = segment->next;
-    if (!segment) segment = map_anew(fd, nranks, serial);
+    const struct segment wanted = {.serial = serial, .fork_generation = fork_generation};
+    struct segment **found = tfind(&wanted, &mapped, compare_segments);
+    struct segment *segment = found ? *found : map_anew(fd, nranks, serial);
     if (segment) segment->users++;
     process_unlock();
     return segment;
@@ -109,11 +117,7 @@ struct segment *segment_map(int fd, int nranks, struct token serial) {
 void segment_unmap(struct segment *segment) {
     process_lock();
     bool last = --segment->users == 0;
-    if (last) {
-        struct segment **link = &mapped;
-        while (*link != segment) link = &(*link)->next;
-        *link = segment->next;
-    }
+    if (last) tdelete(segment, &mapped, compare_segments);
     process_unlock();
     if (!last) return;
     munmap(segment->shared, segment->size);

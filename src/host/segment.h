@@ -28,8 +28,10 @@ struct member {
     _Atomic uint64_t stalled_call[2];
 
     /* For ranks that are forming a child of this communicator and have no other way to talk. */
-    _Atomic ranks_t shrinking_to;
+    _Atomic ranks_t shrinking_to;     /* the survivors of its last shrink, unless that succeeded */
+    _Atomic uint64_t shrinking_in;    /* that shrink's epoch */
     _Atomic uint64_t abandoned_child; /* the first word of its token */
+    _Atomic bool abandoned_for_misuse;
     _Atomic char abandoned_because[MESSAGE_SIZE];
 
     /* Written once, before `failed_by` names this rank. */
@@ -42,6 +44,7 @@ struct shared {
     _Atomic ranks_t admitted; /* were sent this segment */
     _Atomic ranks_t joined;   /* have mapped it */
     _Atomic ranks_t departed;
+    _Atomic uint64_t shrink_epoch;         /* see children.c */
     APART _Atomic int16_t cpus[MAX_RANKS]; /* one more than where each rank last waited */
     struct member members[];
 };
@@ -70,7 +73,6 @@ struct segment {
 
     struct token serial;
     unsigned users, fork_generation;
-    struct segment *next;
 };
 
 size_t segment_size(int nranks);

@@ -1,10 +1,7 @@
 #include "track.h"
 
-#include <pthread.h>
-
+#include "process.h"
 #include "rendezvous.h"
-
-static void *this_thread(void) { return (void *)pthread_self(); }
 
 void track_start(struct track *track, struct comm *comm) {
     memset(track, 0, offsetof(struct track, sends));

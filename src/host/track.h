@@ -9,7 +9,8 @@
 
 struct track {
     struct comm *comm;
-    struct join *join; /* a track that forms its communicator has nothing else */
+    struct track *next; /* among those still running */
+    struct join *join;  /* a track that forms its communicator has nothing else */
     struct op *collectives;
     ranks_t sending, receiving; /* which of the queues below are not empty */
     bool has_turn, over, failed;

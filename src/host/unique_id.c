@@ -11,7 +11,7 @@
 static const char MAGIC[8] = {'n', 'c', 'c', 'l', '4', 'p', 'y', 'H'};
 
 /* Raise it with any change to the id, the rendezvous messages or the segment's layout. */
-enum { PROTOCOL = 1 };
+enum { PROTOCOL = 2 };
 
 struct id_fields {
     char magic[8];

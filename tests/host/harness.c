@@ -61,6 +61,11 @@ static void run_job(int nranks, void (*body)(struct rank *), bool connects) {
 void on_ranks(int nranks, void (*body)(struct rank *)) { run_job(nranks, body, true); }
 void on_threads(int nranks, void (*body)(struct rank *)) { run_job(nranks, body, false); }
 
+ncclResult_t add_one(ncclComm_t comm) {
+    int value = 1;
+    return ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, comm, NULL);
+}
+
 void check_all_reduce(ncclComm_t comm) {
     int rank, nranks;
     OK(ncclCommUserRank(comm, &rank));

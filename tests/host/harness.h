@@ -33,6 +33,7 @@ void on_threads(int nranks, void (*body)(struct rank *));
 /* Waits for all the threads of the current job. */
 void meet(void);
 
+ncclResult_t add_one(ncclComm_t comm);
 void check_all_reduce(ncclComm_t comm);
 ncclConfig_t non_blocking(void);
 ncclResult_t settle(ncclComm_t comm);

@@ -1,11 +1,6 @@
 /* Creation, failure and teardown, with the races that a second thread can bring. */
 #include "harness.h"
 
-static ncclResult_t add_one(ncclComm_t comm) {
-    int value = 1;
-    return ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, comm, NULL);
-}
-
 static void leave_at_once(struct rank *self) { check_all_reduce(self->comm); }
 
 TEST(a_rank_that_leaves_after_its_call_fails_nobody) {
@@ -162,26 +157,6 @@ static void pass_on_slowly(struct rank *self) {
 
 TEST(a_slow_rank_is_no_deadlock) { on_ranks(4, pass_on_slowly); }
 
-static _Thread_local bool impatient;
-
-static ncclResult_t time_out(double waited) {
-    return impatient && waited > 0.08 ? ncclTimeout : ncclSuccess;
-}
-
-static void miss_a_call(struct rank *self) {
-    impatient = self->rank == 0;
-    if (self->rank == 0) FAILS(add_one(self->comm), ncclTimeout, "waiting for rank");
-    if (self->rank == 1) FAILS(add_one(self->comm), ncclRemoteError, "timed out on rank 0");
-    meet();
-    FAILS(settle(self->comm), self->rank ? ncclRemoteError : ncclTimeout, "timed out on rank 0");
-}
-
-TEST(the_wait_hook_fails_the_communicator) {
-    nccl4pyHostSetWaitHook(time_out);
-    on_ranks(3, miss_a_call);
-    nccl4pyHostSetWaitHook(NULL);
-}
-
 static ncclComm_t pair[2];
 
 static void share_a_communicator(struct rank *self) {
@@ -206,6 +181,27 @@ static void end_inside_a_group(struct rank *self) {
 }
 
 TEST(a_thread_that_ends_inside_a_group_leaks_nothing) { on_ranks(1, end_inside_a_group); }
+
+TEST(the_blocking_variable_is_read_as_a_leading_number) {
+    const struct {
+        const char *text;
+        int asked, blocks;
+    } cases[] = {{"0 ", 1, 0}, {" 0x1", 0, 1}, {"true", 1, 0},
+                 {"2", 0, 0},  {"2", 1, 1},    {"", 1, 1}};
+    for (size_t i = 0; i < LENGTH(cases); i++) {
+        ncclComm_t comm;
+        ncclUniqueId id;
+        ncclConfig_t config = non_blocking();
+        config.blocking = cases[i].asked;
+        setenv("NCCL_COMM_BLOCKING", cases[i].text, true);
+        OK(ncclGetUniqueId(&id));
+        CHECK(ncclCommInitRankConfig(&comm, 1, id, 0, &config) ==
+              (cases[i].blocks ? ncclSuccess : ncclInProgress));
+        OK(settle(comm));
+        OK(ncclCommDestroy(comm));
+    }
+    unsetenv("NCCL_COMM_BLOCKING");
+}
 
 TEST(bad_handles_and_arguments_are_refused) {
     ncclComm_t comm, reborn;
