@@ -91,6 +91,11 @@ class Function:
     def python_name(self) -> str:
         return snake_case(self.name)
 
+    @property
+    def returns_status(self) -> bool:
+        """Whether it makes a handle, which may come later: then the status is InProgress."""
+        return self.takes("ncclComm_t*") or self.takes("ncclWindow_t*")
+
     def takes(self, ctype: str) -> bool:
         return any(parameter.bare_type == ctype for parameter in self.parameters)
 
@@ -162,6 +167,7 @@ def python_call(function: Function) -> str:
     call = f"cynccl.{function.name}({', '.join(passed)})"
     if function.result == "ncclResult_t":
         after = ["if returned != 0:", f'    native.check(returned, "{function.name}")']
+        after += ["return <int>returned"] if function.returns_status else []
     else:
         after = [] if function.result == "void" else ["return native.text(returned)"]
     if function.result != "void":
@@ -181,7 +187,8 @@ def python_stub(function: Function) -> str:
         f"{each.python_name}: {'object' if each.is_memory else 'SupportsIndex'}"
         for each in function.parameters
     )
-    result = "str" if function.result == "const char*" else "None"
+    result = "int" if function.returns_status else "None"
+    result = "str" if function.result == "const char*" else result
     return f'def {function.python_name}({declared}) -> {result}:\n    """{docstring(function)}"""\n'
 
 

@@ -29,3 +29,13 @@ def show_versions() -> None:
     from nccl._version_info import show_versions
 
     show_versions()
+
+
+if not TYPE_CHECKING:  # a checker would take any name for one of these
+
+    def __getattr__(name: str) -> object:
+        if name not in ("LibraryInfo", "VersionInfo"):  # nccl4py 0.3 has them here
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from nccl import _version_info
+
+        return getattr(_version_info, name)

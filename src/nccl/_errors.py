@@ -78,3 +78,7 @@ class NotSupportedError(RuntimeError):
 
 class FunctionNotFoundError(NotImplementedError):
     """The loaded library lacks a function."""
+
+
+class PeerFailure(RuntimeError):
+    """Another rank failed, and has told everyone."""

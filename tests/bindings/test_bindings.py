@@ -4,12 +4,12 @@ import contextlib
 import ctypes
 import gc
 import pickle
-import time
 
 import numpy as np
 import pytest
 
 import nccl.core as nc
+from nccl._waiting import wait_until
 from nccl.bindings import nccl as b
 from nccl.bindings import rocm_extensions
 from nccl.bindings._internal.utils import FunctionNotFoundError, NotSupportedError
@@ -114,23 +114,24 @@ def test_scalable_init_takes_the_ids_as_bytes():
     b.comm_destroy(comm)
 
 
-def test_handle_of_a_non_blocking_split_arrives_later():
+def test_handle_of_a_non_blocking_split_arrives_later(mem):
     def wait(comm):
-        while (state := b.comm_get_async_error(comm)) == b.Result.InProgress:
-            time.sleep(0.001)
-        assert state == b.Result.Success
+        assert wait_until(lambda: b.comm_get_async_error(comm) != b.Result.InProgress, 60)
+        assert b.comm_get_async_error(comm) == b.Result.Success
 
     def body(rank, nranks, unique_id):
         config = b.Config()
         config.blocking = 0
         parent = b.comm_init_rank_config(nranks, unique_id.ptr, rank, config)
         wait(parent)
-        time.sleep(0.05 * rank)
         child = b.comm_split(parent, 0, -rank, 0)
         wait(parent)
         wait(child)
         child_rank = b.comm_user_rank(child)
-        time.sleep(0.2)  # The peer may still be finishing its half of the split.
+        word = mem.zeros(1)  # The peer may still be finishing its half of the split.
+        b.all_reduce(mem.pointer(word), mem.pointer(word), 1, FLOAT, SUM, parent, 0)
+        wait(parent)
+        mem.list(word)
         b.comm_abort(child)
         b.comm_abort(parent)
         return child_rank
@@ -254,6 +255,18 @@ def test_struct_copies_and_views(name):
         cls.from_ptr(0)
     with pytest.raises((TypeError, ValueError)):
         cls.from_data(np.zeros(1, np.int32))
+
+
+def test_a_copy_of_an_id_is_writable_and_its_own():
+    memory = bytearray(128)
+    shared = b.UniqueId.from_buffer(memory)
+    copies = pickle.loads(pickle.dumps(shared)), nc.UniqueId.from_bytes(memory)
+    memory[0] = 1
+    assert [bytes(each)[0] for each in (shared, *copies)] == [1, 0, 0]
+    copies[0][0] = shared
+    assert (
+        bytes(copies[0])[0] == 1 and nc.UniqueId.from_bytes(bytes(128)).as_ndarray.flags.writeable
+    )
 
 
 def test_config_starts_unset_and_owns_its_strings():

@@ -1,14 +1,11 @@
 """The shim beside the real packages that have a `cuda.core` of their own."""
 
-import platform
-import subprocess
-import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
 
 import nccl
+from support import wheels
 from support.scripts import run_script
 
 pytestmark = [
@@ -40,11 +37,7 @@ assert isinstance(Device().create_stream(), Stream) and Stream is cuda.core.Stre
 
 
 def install(folder, *requirements):
-    free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")
-    if sys.version_info < (3, 11) or free_threaded or platform.machine() != "x86_64":
-        pytest.skip("these distributions have no wheels for this Python")
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-    subprocess.run([*pip, "--only-binary=:all:", "--target", folder, *requirements], check=True)
+    wheels.install(folder, *requirements)
     (folder / "nccl").symlink_to(Path(nccl.__file__).parent)
     return folder
 

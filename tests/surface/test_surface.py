@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from support import surface
-from support.scripts import environment
+from support.scripts import environment, run_script
 
 RECORDS = Path(__file__).parent
 RELEASES = ("0.2.0", "0.7.0")
@@ -174,6 +174,44 @@ def test_star_import_gives_upstream_names():
     }
     submodules = {found.name for found in pkgutil.iter_modules(nccl.core.__path__)}
     assert wanted - submodules - set(nccl.core.__all__) == set()
+
+
+def test_the_names_that_only_0_3_has():
+    import nccl.core
+
+    library = nccl.core.get_version().libnccl
+    assert isinstance(library, nccl.LibraryInfo) and nccl.VersionInfo is nccl.core.VersionInfo
+    assert (nccl.core.get_lib_version(), nccl.core.get_lib_path()) == (
+        library.version,
+        library.path,
+    )
+
+
+def test_core_exports_every_exception_of_ours_or_a_base_of_it():
+    import nccl.core
+
+    exported = tuple(each for each in vars(nccl.core).values() if is_exception(each))
+    found = set()
+    for module in pkgutil.walk_packages(nccl.__path__, "nccl."):
+        if not any(part in module.name for part in ("-", "__main__", "._cli", ".testing")):
+            found.update(filter(is_exception, vars(importlib.import_module(module.name)).values()))
+    assert nccl.core.PeerFailure in found
+    assert [each for each in found if not issubclass(each, exported)] == []
+
+
+def is_exception(value):
+    ours = getattr(value, "__module__", None) or ""
+    return inspect.isclass(value) and issubclass(value, Exception) and ours.startswith("nccl.")
+
+
+def test_a_function_that_names_core_can_be_sent_to_a_worker():
+    pytest.importorskip("cloudpickle")
+    source = """
+        import cloudpickle, pickle
+        import nccl.core as nccl
+        assert pickle.loads(cloudpickle.dumps(lambda: nccl.SUM))() is nccl.SUM
+        """
+    run_script(source)
 
 
 @pytest.mark.slow

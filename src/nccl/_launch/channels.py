@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
+from nccl._errors import PeerFailure
+
 T = TypeVar("T")
 Message = dict[str, Any]
 
@@ -63,10 +65,6 @@ class Deadline:
         if errors:
             raise errors[0]
         return results[0]
-
-
-class PeerFailure(RuntimeError):
-    """Another rank failed, and has told everyone."""
 
 
 class PeerTimeout(PeerFailure, TimeoutError):

@@ -3,14 +3,18 @@
 A struct argument is an address or an object. A failure raises `NCCLError`; InProgress does not.
 This file holds the functions whose results come back through pointers. The others, with the
 enums and structs, are derived from cynccl.pxd.
+
+A function that returns a new handle also has the form of nccl4py 0.3 and 0.4: with one argument
+more, in its place in C, it stores the handle at that address and returns the status.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
 
 from nccl import _library
 from nccl._errors import NCCLError
@@ -18,7 +22,7 @@ from nccl.bindings._internal import calls, declarations, symbols
 from nccl.bindings._internal.calls import *  # noqa: F403
 from nccl.bindings._internal.declarations import *  # noqa: F403
 from nccl.bindings._internal.declarations import CommProperties, Result, SimInfo, UniqueId
-from nccl.bindings._internal.handles import Comm, Window
+from nccl.bindings._internal.handles import Comm, PointerBox, Window
 from nccl.bindings._internal.native import address
 from nccl.bindings._internal.structs import API_VERSION
 
@@ -31,6 +35,7 @@ RedOp_dummy = declarations.RedOpDummy
 __all__ = [
     "Comm",
     "NCCLError",
+    "PointerBox",
     "RedOp_dummy",
     "Window",
     "check_status",
@@ -63,14 +68,16 @@ __all__ = [
 __all__ += calls.__all__
 __all__ += declarations.__all__
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-def _output(ctype: Any, call: Callable[[Any], None]) -> int:
+
+def _output(ctype: Any, call: Callable[[Any], object]) -> int:
     slot = ctype()
     call(slot)
     return slot.value or 0
 
 
-def _new_comm(call: Callable[[int], None]) -> Comm:
+def _new_comm(call: Callable[[int], object]) -> Comm:
     comm = Comm()
     call(comm.handle_ptr)
     return comm._returned()
@@ -97,6 +104,52 @@ def _ints(values: Any, count: int) -> object:
     if len(values) < count:
         raise ValueError(f"{count} values are needed, and {len(values)} were given")
     return (ctypes.c_int * len(values))(*map(operator.index, values))
+
+
+def _or_as_in_c(storing: Callable[..., object]) -> Callable[[_Function], _Function]:
+    """Have a function that returns a handle pass a call with one argument more to `storing`."""
+
+    def decorate(returning: _Function) -> _Function:
+        count = returning.__code__.co_argcount
+
+        @functools.wraps(returning)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            return (storing if len(args) + len(kwargs) > count else returning)(*args, **kwargs)
+
+        return cast(_Function, either)
+
+    return decorate
+
+
+def _init_rank(comm: object, nranks: int, comm_id: object, rank: int) -> int:
+    return calls.comm_init_rank(comm, nranks, _ids(comm_id), rank)
+
+
+def _init_rank_config(comm: object, nranks: int, comm_id: object, rank: int, config: object) -> int:
+    return calls.comm_init_rank_config(comm, nranks, _ids(comm_id), rank, config)
+
+
+def _init_rank_scalable(
+    newcomm: object, nranks: int, myrank: int, n_id: int, comm_ids: object, config: object
+) -> int:
+    ids = _ids(comm_ids, n_id)
+    return calls.comm_init_rank_scalable(newcomm, nranks, myrank, n_id, ids, config)
+
+
+def _init_all(comm: object, ndev: int, devlist: object) -> None:
+    calls.comm_init_all(comm, ndev, _ints(devlist, ndev))
+
+
+def _shrink(
+    comm: SupportsIndex,
+    exclude_ranks_list: object,
+    exclude_ranks_count: int,
+    newcomm: object,
+    config: object,
+    shrink_flags: int,
+) -> int:
+    ranks = _ints(exclude_ranks_list, exclude_ranks_count)
+    return calls.comm_shrink(comm, ranks, exclude_ranks_count, newcomm, config, shrink_flags)
 
 
 def check_status(status: int) -> None:
@@ -131,40 +184,41 @@ def mem_alloc(size: int) -> int:
     return _output(ctypes.c_void_p, lambda out: calls.mem_alloc(out, size))
 
 
+@_or_as_in_c(_init_rank)
 def comm_init_rank(nranks: int, comm_id: object, rank: int) -> Comm:
     """Join a communicator, on this thread's current GPU."""
-    return _new_comm(lambda out: calls.comm_init_rank(out, nranks, _ids(comm_id), rank))
+    return _new_comm(lambda out: _init_rank(out, nranks, comm_id, rank))
 
 
+@_or_as_in_c(_init_rank_config)
 def comm_init_rank_config(nranks: int, comm_id: object, rank: int, config: object) -> Comm:
     """`comm_init_rank` with a `Config`."""
-    return _new_comm(
-        lambda out: calls.comm_init_rank_config(out, nranks, _ids(comm_id), rank, config)
-    )
+    return _new_comm(lambda out: _init_rank_config(out, nranks, comm_id, rank, config))
 
 
+@_or_as_in_c(_init_rank_scalable)
 def comm_init_rank_scalable(
     nranks: int, myrank: int, n_id: int, comm_ids: object, config: object
 ) -> Comm:
     """`comm_init_rank_config` with `n_id` ids, laid end to end, that share the rendezvous."""
-    ids = _ids(comm_ids, n_id)
-    return _new_comm(
-        lambda out: calls.comm_init_rank_scalable(out, nranks, myrank, n_id, ids, config)
-    )
+    return _new_comm(lambda out: _init_rank_scalable(out, nranks, myrank, n_id, comm_ids, config))
 
 
+@_or_as_in_c(_init_all)
 def comm_init_all(ndev: int, devlist: Sequence[int] | int | None) -> list[Comm]:
     """One communicator for each listed GPU, or for the first `ndev` if the list is None."""
     handles = (ctypes.c_void_p * max(ndev, 1))()
-    calls.comm_init_all(handles, ndev, _ints(devlist, ndev))
+    _init_all(handles, ndev, devlist)
     return [Comm(handle or 0)._returned() for handle in handles[:ndev]]
 
 
+@_or_as_in_c(calls.comm_split)
 def comm_split(comm: SupportsIndex, color: int, key: int, config: object) -> Comm:
     """A communicator of the ranks that pass the same colour; null for the colour -1."""
     return _new_comm(lambda out: calls.comm_split(comm, color, key, out, config))
 
 
+@_or_as_in_c(_shrink)
 def comm_shrink(
     comm: SupportsIndex,
     exclude_ranks_list: Sequence[int] | int,
@@ -173,9 +227,10 @@ def comm_shrink(
     shrink_flags: int,
 ) -> Comm:
     """A communicator without the listed ranks, which must not make this call."""
-    ranks = _ints(exclude_ranks_list, exclude_ranks_count)
     return _new_comm(
-        lambda out: calls.comm_shrink(comm, ranks, exclude_ranks_count, out, config, shrink_flags)
+        lambda out: _shrink(
+            comm, exclude_ranks_list, exclude_ranks_count, out, config, shrink_flags
+        )
     )
 
 
@@ -187,6 +242,7 @@ def comm_get_unique_id(comm: SupportsIndex, unique_id: Any = None) -> Any:
     return made
 
 
+@_or_as_in_c(calls.comm_grow)
 def comm_grow(
     comm: SupportsIndex, n_ranks: int, unique_id: object, rank: int, config: object
 ) -> Comm:
@@ -234,6 +290,7 @@ def comm_register(comm: SupportsIndex, buff: int, size: int) -> int:
     return _output(ctypes.c_void_p, lambda out: calls.comm_register(comm, buff, size, out))
 
 
+@_or_as_in_c(calls.comm_window_register)
 def comm_window_register(comm: SupportsIndex, buff: int, size: int, win_flags: int) -> Window:
     """Register `size` bytes as a window. Every rank must call it."""
     window = Window()

@@ -1,41 +1,174 @@
-"""Checked collectives on arrays: `Communicator`, and what goes with it.
+"""Checked collectives on arrays: `Communicator`, and what goes with it."""
 
-The modules load when the first name is used, so importing this costs a program next to nothing.
-"""
+from nccl._errors import (
+    FunctionNotFoundError,
+    NCCLError,
+    NcclInvalid,
+    NotSupportedError,
+    PeerFailure,
+)
+from nccl._runtime import HIPError
+from nccl._version import __version__
+from nccl.bindings import Result
+from nccl.core import _device_api
+from nccl.core._features import backend, features, supports
+from nccl.core.buffer import mem_alloc, mem_free
+from nccl.core.communicator import (
+    Communicator,
+    NCCLCollConfig,
+    NCCLCommProperties,
+    NCCLConfig,
+    VendorOption,
+    WaitSignalDesc,
+)
+from nccl.core.constants import (
+    CURRENT_STREAM,
+    NCCL_SPLIT_NOCOLOR,
+    CommShrinkFlag,
+    CommSuspendFlag,
+    CTAPolicy,
+    WindowFlag,
+)
+from nccl.core.encryption import NCCLEncryptionConfig, set_encryption
+from nccl.core.group import GroupSimInfo, group, group_end, group_simulate_end, group_start
+from nccl.core.interop import cupy, torch
+from nccl.core.params import dump_params, params
+from nccl.core.resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle
+from nccl.core.typing import (
+    AVG,
+    BFLOAT16,
+    CHAR,
+    DOUBLE,
+    FLOAT,
+    FLOAT8E4M3,
+    FLOAT8E5M2,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    HALF,
+    INT,
+    INT8,
+    INT32,
+    INT64,
+    MAX,
+    MIN,
+    PROD,
+    SUM,
+    UINT8,
+    UINT32,
+    UINT64,
+    NcclBufferSpec,
+    NcclCommMemStat,
+    NcclDataType,
+    NcclDeviceSpec,
+    NcclEncryptionMode,
+    NcclEventSpec,
+    NcclGinConnectionType,
+    NcclGinType,
+    NcclHostCftMode,
+    NcclNvlsHostMode,
+    NcclRedOp,
+    NcclScalarSpec,
+    NcclStreamSpec,
+)
+from nccl.core.utils import (
+    LibraryInfo,
+    UniqueId,
+    Version,
+    VersionInfo,
+    get_error_string,
+    get_lib_path,
+    get_lib_version,
+    get_unique_id,
+    get_version,
+    show_versions,
+)
 
-import importlib
-import sys
-from types import ModuleType
+__all__ = [
+    "AVG",
+    "BFLOAT16",
+    "CHAR",
+    "CURRENT_STREAM",
+    "DOUBLE",
+    "FLOAT",
+    "FLOAT8E4M3",
+    "FLOAT8E5M2",
+    "FLOAT16",
+    "FLOAT32",
+    "FLOAT64",
+    "HALF",
+    "INT",
+    "INT8",
+    "INT32",
+    "INT64",
+    "MAX",
+    "MIN",
+    "NCCL_SPLIT_NOCOLOR",
+    "PROD",
+    "SUM",
+    "UINT8",
+    "UINT32",
+    "UINT64",
+    "CTAPolicy",
+    "CommShrinkFlag",
+    "CommSuspendFlag",
+    "Communicator",
+    "CustomRedOp",
+    "FunctionNotFoundError",
+    "GroupSimInfo",
+    "HIPError",
+    "LibraryInfo",
+    "NCCLCollConfig",
+    "NCCLCommProperties",
+    "NCCLConfig",
+    "NCCLEncryptionConfig",
+    "NCCLError",
+    "NcclBufferSpec",
+    "NcclCommMemStat",
+    "NcclDataType",
+    "NcclDeviceSpec",
+    "NcclEncryptionMode",
+    "NcclEventSpec",
+    "NcclGinConnectionType",
+    "NcclGinType",
+    "NcclHostCftMode",
+    "NcclInvalid",
+    "NcclNvlsHostMode",
+    "NcclRedOp",
+    "NcclScalarSpec",
+    "NcclStreamSpec",
+    "NotSupportedError",
+    "PeerFailure",
+    "RegisteredBufferHandle",
+    "RegisteredWindowHandle",
+    "Result",
+    "UniqueId",
+    "VendorOption",
+    "Version",
+    "VersionInfo",
+    "WaitSignalDesc",
+    "WindowFlag",
+    "__version__",
+    "backend",
+    "cupy",
+    "dump_params",
+    "features",
+    "get_error_string",
+    "get_lib_path",
+    "get_lib_version",
+    "get_unique_id",
+    "get_version",
+    "group",
+    "group_end",
+    "group_simulate_end",
+    "group_start",
+    "mem_alloc",
+    "mem_free",
+    "params",
+    "set_encryption",
+    "show_versions",
+    "supports",
+    "torch",
+]
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from nccl.core._public import *  # noqa: F403
-else:
-
-    def _load() -> None:
-        public = importlib.import_module("nccl.core._public")
-        device_api = importlib.import_module("nccl.core._device_api")
-        globals().update({name: getattr(public, name) for name in public.__all__})
-        globals().update(device_api.CLASSES, __all__=public.__all__)
-        sys.modules[__name__].__class__ = ModuleType
-
-    def __getattr__(name: str) -> object:
-        # The package's own modules ask for each other by name while they load.
-        if name in ("__all__", "__version__") or not name.startswith("_"):
-            _load()
-            if name in globals():
-                return globals()[name]
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-    def __dir__() -> list[str]:
-        _load()
-        return sorted(globals())
-
-    class _Unloaded(ModuleType):
-        def __setattr__(self, name: str, value: object) -> None:
-            # Importing a submodule binds its name here, and two share theirs with a public object.
-            if name in ("group", "params") and isinstance(value, ModuleType):
-                value = getattr(value, name)
-            super().__setattr__(name, value)
-
-    sys.modules[__name__].__class__ = _Unloaded
+globals().update(_device_api.CLASSES)

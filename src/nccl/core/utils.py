@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nccl import bindings
 from nccl._version_info import LibraryInfo, Version, VersionInfo, get_version, show_versions
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    import packaging.version
 
 __all__ = [
     "LibraryInfo",
@@ -15,6 +20,8 @@ __all__ = [
     "Version",
     "VersionInfo",
     "get_error_string",
+    "get_lib_path",
+    "get_lib_version",
     "get_unique_id",
     "get_version",
     "show_versions",
@@ -29,8 +36,8 @@ class UniqueId:
 
     @staticmethod
     def from_bytes(b: bytes | bytearray | memoryview) -> UniqueId:
-        """The id with these bytes."""
-        return UniqueId(bindings.UniqueId.from_buffer(b))
+        """The id with a copy of these bytes."""
+        return UniqueId(bindings.UniqueId.from_buffer(bytearray(memoryview(b))))
 
     @property
     def ptr(self) -> int:
@@ -63,6 +70,16 @@ def get_unique_id(empty: bool = False) -> UniqueId:
     This process must live until the ranks have joined.
     """
     return UniqueId(None if empty else bindings.get_unique_id())
+
+
+def get_lib_version() -> packaging.version.Version:
+    """The library's version."""
+    return Version(bindings.get_version()).nccl_version
+
+
+def get_lib_path() -> Path:
+    """The library's file."""
+    return bindings.get_library_path()
 
 
 def get_error_string(nccl_result: bindings.Result | int) -> str:

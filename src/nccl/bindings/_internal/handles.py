@@ -78,3 +78,35 @@ for _kind in (Comm, Window):
     _kind._as_int = type(
         _kind.__name__, (int, _kind), {"__reduce__": lambda self: (int, (int(self),))}
     )
+
+
+class PointerBox:
+    """A place for a handle, for the call forms that take an `address` to store it at."""
+
+    def __init__(self, ptr: SupportsIndex = 0) -> None:
+        self._slot = ctypes.c_void_p(operator.index(ptr))
+
+    @property
+    def ptr(self) -> int:
+        """The handle's present value."""
+        return self._slot.value or 0
+
+    @ptr.setter
+    def ptr(self, value: SupportsIndex) -> None:
+        self._slot.value = operator.index(value)
+
+    @property
+    def address(self) -> int:
+        """Where it is stored. Keep the box until the library has stored it."""
+        return ctypes.addressof(self._slot)
+
+    def __index__(self) -> int:
+        return self.ptr
+
+    __int__ = __index__
+
+    def __bool__(self) -> bool:
+        return bool(self.ptr)
+
+    def __repr__(self) -> str:
+        return f"<PointerBox ptr={self.ptr:#x}>"

@@ -119,10 +119,7 @@ class Struct(Memory):
         cls._initial = record.tobytes()
 
     def __init__(self) -> None:
-        self._own(self._initial)
-
-    def _own(self, content: Any) -> None:
-        storage = bytearray(content)
+        storage = bytearray(self._initial)
         self._attach(address(storage), len(storage), False, storage)
         self._referents = {}
 
@@ -131,15 +128,17 @@ class Struct(Memory):
 
     @classmethod
     def from_buffer(cls, buffer: Any) -> Self:
-        """A copy of the bytes in `buffer`."""
-        content = memoryview(buffer)
-        if content.nbytes != cls._dtype.itemsize:
-            raise ValueError(
-                f"buffer length must be {cls._dtype.itemsize} bytes, not {content.nbytes}"
-            )
-        struct = cls.__new__(cls)
-        struct._own(content.tobytes())
-        return struct
+        """A view of the bytes in `buffer`, which is read-only if they are."""
+        content = cls._content(buffer)
+        return cls.from_ptr(address(content), content.readonly, content)
+
+    @classmethod
+    def _content(cls, buffer: Any) -> memoryview:
+        content, size = memoryview(buffer), cls._dtype.itemsize
+        if content.nbytes != size:
+            raise ValueError(f"buffer length must be {size} bytes, not {content.nbytes}")
+        # Scattered bytes can only be copied, and a write to the copy would be lost.
+        return content if content.c_contiguous else memoryview(content.tobytes())
 
     @classmethod
     def from_data(cls, data: Any) -> Self:
@@ -172,16 +171,26 @@ class Struct(Memory):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and bytes(self) == bytes(other)
 
-    def __setitem__(self, key: int, val: Any) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A misspelt field would be stored where the library never looks.
+        if not name.startswith("_") and "_fields" in vars(type(self)) and name not in self._fields:
+            raise AttributeError(f"{type(self).__name__} has no field {name!r}")
+        super().__setattr__(name, value)
+
+    def __setitem__(self, key: int | str, val: Any) -> None:
+        if isinstance(key, str):
+            return setattr(self, key, val)
         if key != 0:
             raise IndexError("a struct has the one index 0")
-        self._record()[:] = self.from_data(val)._record()
+        if self._readonly:
+            raise ValueError(f"this {type(self).__name__} is read-only")
+        memoryview(self).cast("B")[:] = self._content(val).tobytes()
 
     def __reduce__(self) -> tuple[Any, ...]:
         for name, field in self._fields.items():
             if isinstance(field, (Pointer, Text, Nested)) and any(self._record()[name].tobytes()):
                 raise TypeError(f"cannot copy or pickle {type(self).__name__}: {name} is a pointer")
-        return type(self).from_buffer, (bytes(self),)
+        return type(self).from_buffer, (bytearray(self),)
 
     def __repr__(self) -> str:
         return f"<nccl.bindings.{type(self).__name__} at {self.ptr:#x}>"
