@@ -1,6 +1,5 @@
 """The manual's samples run, its lists match the source, and `help()` has something to say."""
 
-import ast
 import importlib
 import importlib.util
 import inspect
@@ -16,6 +15,7 @@ import pytest
 
 import nccl.core
 from support import launchers
+from support.offered import VARIABLE, variables_in
 from support.scripts import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -114,29 +114,10 @@ def test_samples_run_on_a_gpu(tmp_path):
     run_samples(samples, [*RUN, "--share-gpu"], {}, tmp_path)
 
 
-# The source's other single words in capitals are values and placeholders.
-VARIABLE = re.compile(r"[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+|RANK|ENVIRONMENT")
-
-
-def variables_in_source():
-    """Every string that looks like one, since many reach os.environ through a table."""
-    names = set()
-    for path in (ROOT / "src").rglob("*"):
-        if path.suffix == ".py":
-            source = path.read_text(encoding="utf-8")
-            tree = ast.parse(re.sub(r"^__all__ = \[[^]]*\]", "", source, flags=re.MULTILINE))
-            strings = (each.value for each in ast.walk(tree) if isinstance(each, ast.Constant))
-            names.update(each for each in strings if isinstance(each, str))
-        elif path.suffix in (".pyx", ".pxi") or path.match("host/*.[ch]"):
-            reads = r'(?:getenv\(|environ(?:\[|\.get\())"(\w+)"'
-            names.update(re.findall(reads, path.read_text(encoding="utf-8")))
-    return {name for name in names if VARIABLE.fullmatch(name)}
-
-
 def test_environment_page_lists_the_variables_of_the_source():
     page = (ROOT / "docs" / "environment.md").read_text(encoding="utf-8")
     listed = set(re.findall(rf"`({VARIABLE.pattern})`", page)) - {"RTLD_DEEPBIND"}
-    assert listed == variables_in_source()
+    assert listed == variables_in(ROOT / "src")
 
 
 def public_modules():

@@ -8,6 +8,7 @@ The files in tests/surface/ were made by running this module beside NVIDIA's whe
 """
 
 import enum
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -140,6 +141,79 @@ def c_facts() -> Facts:
             name, target = c_type(line.removeprefix("ctypedef "))
             yield f"cynccl.{name}", target if target == "void*" else ""
             yield from ((f"cynccl.{name}.{field}", "") for field in fields.get(target, ()))
+
+
+def look_up(name):
+    """What we have under `name`, or None."""
+    if name.startswith("cynccl."):
+        return _c_facts().get(name)
+    if not name.startswith("nccl."):
+        return None
+    path, _, last = name.rpartition(".")
+    try:
+        parent = pkgutil.resolve_name(path)
+        if inspect.isclass(parent):
+            if last in (found := members(parent)):
+                return found[last]
+            if issubclass(parent, enum.Enum) and last in ("name", "value"):
+                return ""
+        elif not hasattr(parent, last):
+            importlib.import_module(name)
+        return fact(getattr(parent, last))
+    except (AttributeError, ImportError):
+        return None
+
+
+@functools.cache
+def _c_facts():
+    return dict(c_facts())
+
+
+def parameters(text):
+    namespace = {}
+    exec(f"def function{text}: pass", namespace)
+    return list(inspect.signature(namespace["function"]).parameters.values())
+
+
+def accepts_every_call(ours, theirs):
+    """Whether each call that fits the signature `theirs` means the same under `ours`."""
+    ours, theirs = parameters(ours), parameters(theirs)
+    by_name = {parameter.name: parameter for parameter in ours}
+    for position, wanted in enumerate(theirs):
+        if wanted.kind in (wanted.VAR_POSITIONAL, wanted.VAR_KEYWORD):
+            found = next((p for p in ours if p.kind is wanted.kind), None)
+        else:
+            found = by_name.get(wanted.name)
+        if found is None or wanted.default not in (wanted.empty, found.default):
+            return False
+        by_name.pop(found.name)
+        if found.kind is not wanted.kind and found.kind is not found.POSITIONAL_OR_KEYWORD:
+            return False
+        if wanted.kind <= wanted.POSITIONAL_OR_KEYWORD and ours.index(found) != position:
+            return False
+    return all(
+        extra.default is not extra.empty or extra.kind in (extra.VAR_POSITIONAL, extra.VAR_KEYWORD)
+        for extra in by_name.values()
+    )
+
+
+def read_record(path: Path) -> dict[str, str]:
+    return dict(line.partition(" ")[::2] for line in path.read_text().splitlines())
+
+
+def differences(record, our_fact=look_up):
+    """By name, how we fall short of a record."""
+    found = {}
+    for name, theirs in record.items():
+        ours = our_fact(name)
+        if ours is None:
+            found[name] = "missing"
+        elif theirs.startswith("(") and ours.startswith("("):
+            if not accepts_every_call(ours, theirs):
+                found[name] = f"ours is {ours}, theirs {theirs}"
+        elif theirs and ours != theirs:
+            found[name] = f"ours is {ours!r}, theirs {theirs!r}"
+    return found
 
 
 if __name__ == "__main__":

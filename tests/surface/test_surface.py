@@ -1,6 +1,5 @@
 """Our names and signatures against those of NVIDIA's nccl4py 0.2.0 and 0.7.0."""
 
-import enum
 import fnmatch
 import functools
 import importlib
@@ -27,6 +26,7 @@ ignore_missing_imports = True
 follow_imports = skip
 follow_imports_for_stubs = True
 """
+NOT_BEHIND_CORE = ("-", "__main__", "._cli", ".testing")
 NOT_IN_BOTH = r"""
 .*\.__(pyx_\w+|test)__  # Cython adds these.
 .*\.__buffer__  # The buffer protocol has had a method only since Python 3.12.
@@ -34,8 +34,7 @@ NOT_IN_BOTH = r"""
 
 
 def recorded(release):
-    lines = (RECORDS / f"nccl4py-{release}.txt").read_text().splitlines()
-    return dict(line.partition(" ")[::2] for line in lines)
+    return surface.read_record(RECORDS / f"nccl4py-{release}.txt")
 
 
 def exceptions():
@@ -43,71 +42,9 @@ def exceptions():
     return [pattern for line in lines for pattern in line.partition("#")[0].split()]
 
 
-def our_fact(name):
-    """What we have under `name`, or None."""
-    if name.startswith("cynccl."):
-        return our_c_facts().get(name)
-    path, _, last = name.rpartition(".")
-    try:
-        parent = pkgutil.resolve_name(path)
-        if inspect.isclass(parent):
-            if last in (found := surface.members(parent)):
-                return found[last]
-            if issubclass(parent, enum.Enum) and last in ("name", "value"):
-                return ""
-        elif not hasattr(parent, last):
-            importlib.import_module(name)
-        return surface.fact(getattr(parent, last))
-    except (AttributeError, ImportError):
-        return None
-
-
-@functools.cache
-def our_c_facts():
-    return dict(surface.c_facts())
-
-
-def parameters(text):
-    namespace = {}
-    exec(f"def function{text}: pass", namespace)
-    return list(inspect.signature(namespace["function"]).parameters.values())
-
-
-def accepts_every_call(ours, theirs):
-    """Whether each call that fits the signature `theirs` means the same under `ours`."""
-    ours, theirs = parameters(ours), parameters(theirs)
-    by_name = {parameter.name: parameter for parameter in ours}
-    for position, wanted in enumerate(theirs):
-        if wanted.kind in (wanted.VAR_POSITIONAL, wanted.VAR_KEYWORD):
-            found = next((p for p in ours if p.kind is wanted.kind), None)
-        else:
-            found = by_name.get(wanted.name)
-        if found is None or wanted.default not in (wanted.empty, found.default):
-            return False
-        by_name.pop(found.name)
-        if found.kind is not wanted.kind and found.kind is not found.POSITIONAL_OR_KEYWORD:
-            return False
-        if wanted.kind <= wanted.POSITIONAL_OR_KEYWORD and ours.index(found) != position:
-            return False
-    return all(
-        extra.default is not extra.empty or extra.kind in (extra.VAR_POSITIONAL, extra.VAR_KEYWORD)
-        for extra in by_name.values()
-    )
-
-
 @functools.cache
 def differences(release):
-    found = {}
-    for name, theirs in recorded(release).items():
-        ours = our_fact(name)
-        if ours is None:
-            found[name] = "missing"
-        elif theirs.startswith("(") and ours.startswith("("):
-            if not accepts_every_call(ours, theirs):
-                found[name] = f"ours is {ours}, theirs {theirs}"
-        elif theirs and ours != theirs:
-            found[name] = f"ours is {ours!r}, theirs {theirs!r}"
-    return found
+    return surface.differences(recorded(release))
 
 
 def covers(pattern, name):
@@ -150,7 +87,7 @@ def test_every_exception_is_needed():
     ],
 )
 def test_the_comparison_tells_signatures_apart(ours, verdict):
-    assert accepts_every_call(ours, "(a, b=1, *, c=None)") is verdict
+    assert surface.accepts_every_call(ours, "(a, b=1, *, c=None)") is verdict
 
 
 def test_bindings_package_offers_everything_in_its_nccl_module():
@@ -193,10 +130,11 @@ def test_core_exports_every_exception_of_ours_or_a_base_of_it():
     exported = tuple(each for each in vars(nccl.core).values() if is_exception(each))
     found = set()
     for module in pkgutil.walk_packages(nccl.__path__, "nccl."):
-        if not any(part in module.name for part in ("-", "__main__", "._cli", ".testing")):
+        if not any(part in module.name for part in NOT_BEHIND_CORE):
             found.update(filter(is_exception, vars(importlib.import_module(module.name)).values()))
     assert nccl.core.PeerFailure in found
-    assert [each for each in found if not issubclass(each, exported)] == []
+    unexported = {each.__name__ for each in found if not issubclass(each, exported)}
+    assert unexported <= {"UnreadableDump"}  # only the commands read dumps
 
 
 def is_exception(value):

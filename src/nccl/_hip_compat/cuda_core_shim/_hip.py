@@ -71,8 +71,8 @@ def _import_hip_python() -> Any:
         return importlib.import_module("hip").hip
     except (ModuleNotFoundError, AttributeError) as error:  # version 0.0.2 is an empty package
         raise ModuleNotFoundError(
-            "Device, Stream and Event need hip-python. Install the version that matches your "
-            "ROCm, such as `pip install 'hip-python==7.2.*'`. It exists only for x86_64, and not "
+            "Device, Stream and Event need hip-python. "
+            "`pip install hip-python` adds it. It exists only for x86_64, and not "
             "for free-threaded Python; nccl.core also takes device numbers and stream handles. "
             + _ON_THE_CPU,
             name="hip",
