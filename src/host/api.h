@@ -76,6 +76,10 @@ EXPORT ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_
                                   ncclConfig_t *config);
 EXPORT ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int nexcluded, ncclComm_t *child,
                                    ncclConfig_t *config, int flags);
+EXPORT ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id);
+EXPORT ncclResult_t ncclCommGrow(ncclComm_t comm, int nranks, const ncclUniqueId *id, int rank,
+                                 ncclComm_t *child, ncclConfig_t *config);
+EXPORT ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
 EXPORT ncclResult_t ncclCommFinalize(ncclComm_t comm);
 EXPORT ncclResult_t ncclCommDestroy(ncclComm_t comm);
 EXPORT ncclResult_t ncclCommAbort(ncclComm_t comm);

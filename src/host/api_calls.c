@@ -84,6 +84,9 @@ static ncclResult_t prepare(struct op *op, const struct arguments *given) {
     ncclResult_t result;
     if (comm->finalized)
         return set_error(ncclInvalidUsage, "The communicator was finalized. Create a new one.");
+    if (comm_is_revoked(comm))
+        return set_error(ncclInvalidUsage,
+                         "The communicator was revoked. Split, shrink or destroy it.");
     if (given->type >= ncclNumTypes)
         return set_error(ncclInvalidArgument, "%d is not a data type. Pass one from 0 to %d.",
                          (int)given->type, ncclNumTypes - 1);
@@ -104,9 +107,10 @@ static ncclResult_t prepare(struct op *op, const struct arguments *given) {
 
 static ncclResult_t call(ncclComm_t handle, const struct arguments *given) {
     struct op op = {.send = given->send, .recv = given->recv, .bias = given->bias};
-    ncclResult_t result = comm_acquire_formed(handle, &op.comm);
+    ncclResult_t result = comm_acquire(handle, &op.comm);
     if (result) return group_refuse(result);
-    if ((result = prepare(&op, given))) {
+    if ((result = comm_check_ready(op.comm)) || (result = prepare(&op, given))) {
+        comm_fail_on_refusal(op.comm, result);
         comm_release(op.comm);
         return group_refuse(result);
     }

@@ -2,11 +2,13 @@
 
 #include "faults.h"
 #include "process.h"
+#include "tickets.h"
 
 /* Two shrinks in a row look like a dispute for a moment. */
 static const double DISPUTE_SECONDS = 0.5;
 
-static const char *const CALL_NAMES[] = {[BY_SPLIT] = "CommSplit", [BY_SHRINK] = "CommShrink"};
+static const char *const CALL_NAMES[] = {
+    [BY_SPLIT] = "CommSplit", [BY_SHRINK] = "CommShrink", [BY_GROW] = "CommGrow"};
 
 static struct member *own_member(const struct join *join) {
     return comm_member(join->parent, join->parent->rank);
@@ -20,8 +22,10 @@ static void fail_with(const struct join *join, int quitter) {
     const struct member *member = comm_member(join->parent, quitter);
     char reason[MESSAGE_SIZE] = "";
     for (size_t i = 0; i < MESSAGE_SIZE - 1; i++) reason[i] = member->abandoned_because[i];
-    comm_fail(join->comm, member->abandoned_for_misuse ? ncclInvalidUsage : ncclRemoteError,
-              "%s failed on rank %d of the parent: %s", CALL_NAMES[join->origin], quitter, reason);
+    static const char format[] = "%s failed on rank %d of the parent: %s";
+    const char *call = CALL_NAMES[join->origin];
+    if (member->abandoned_for_misuse) comm_fail_usage(join->comm, format, call, quitter, reason);
+    else comm_fail(join->comm, ncclRemoteError, format, call, quitter, reason);
 }
 
 void child_plan_split(struct join *join, const struct split_vote *votes) {
@@ -95,9 +99,40 @@ static void plan_shrink(struct join *join) {
               count_of(join->members), count_of(join->members & (only(parent->rank) - 1)));
 }
 
+/* Only one of a grow's old ranks need hold its id: the others find the invitation in the parent. */
+static struct token grown_token(const struct comm *parent, uint64_t invitation) {
+    return token_derive(parent->token, 0, invitation);
+}
+
+ncclResult_t child_invite(struct comm *parent, struct token *token) {
+    uint64_t none = 0;
+    ncclResult_t result = token_create(token);
+    if (result) return result;
+    const uint64_t invitation = token->words[0] | 1;
+    *token = grown_token(parent, invitation);
+    if ((result = ticket_issue(*token))) return result;
+    if (atomic_compare_exchange_strong(&comm_shared(parent)->invitation, &none, invitation))
+        return ncclSuccess;
+    ticket_spend(*token);
+    tickets_sweep();
+    return set_error(ncclInvalidUsage, "The communicator has an id for a grow already. Make it on "
+                                       "one rank only, and use it before making the next.");
+}
+
+bool child_is_invited(const struct comm *parent, struct token token) {
+    return token_equals(token, grown_token(parent, comm_shared(parent)->invitation));
+}
+
+static void plan_grow(struct join *join) {
+    if (!(join->invitation = comm_shared(join->parent)->invitation)) return;
+    join->tickets[join->ntickets++] = grown_token(join->parent, join->invitation);
+    join_plan(join, join->tickets[0], join->comm->nranks, join->comm->rank);
+}
+
 bool child_plan(struct join *join) {
     struct comm *parent = join->parent;
     if (join->origin == BY_SHRINK) plan_shrink(join);
+    else if (join->origin == BY_GROW) plan_grow(join);
     else if (parent->failure) comm_fail(join->comm, parent->failure, "%s", parent->failure_text);
     return join->stage != UNPLANNED || join->comm->failure;
 }
@@ -171,6 +206,9 @@ void child_finish(const struct join *join) {
         member->abandoned_for_misuse = comm->failure == ncclInvalidUsage && !comm->closed;
         member->abandoned_child = comm->token.words[0];
     }
+    uint64_t invitation = join->invitation;
+    if (invitation)
+        atomic_compare_exchange_strong(&comm_shared(join->parent)->invitation, &invitation, 0);
     if (join->origin != BY_SHRINK) return;
     ranks_t own = join->members;
     if (comm->failure) end_epoch(join);

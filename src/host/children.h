@@ -6,6 +6,10 @@
 
 void child_plan_split(struct join *join, const struct split_vote *votes);
 
+/* Makes the token of the parent's next grow, and tells whether a token is that one. */
+ncclResult_t child_invite(struct comm *parent, struct token *token);
+bool child_is_invited(const struct comm *parent, struct token token);
+
 /* Tries to plan a join that is not planned yet. True if it is now planned, or has failed. */
 bool child_plan(struct join *join);
 

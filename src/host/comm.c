@@ -74,22 +74,26 @@ ncclResult_t comm_acquire(ncclComm_t handle, struct comm **comm) {
                                        "forked from. Create a new one in the child.");
 }
 
-static bool is_ready(const struct comm *comm) { return comm->formed && !comm->background_jobs; }
+static bool is_ready(const struct comm *comm) {
+    return comm->formed && !comm->background_jobs && !comm->unpolled;
+}
+
+ncclResult_t comm_check_ready(struct comm *comm) {
+    if (is_ready(comm)) return ncclSuccess;
+    /* A job ends on parent and child under the lock: who saw one ready finds the other so. */
+    process_lock();
+    bool ready = is_ready(comm);
+    process_unlock();
+    if (ready) return ncclSuccess;
+    if (comm->failure && !comm->formed) return comm_report(comm);
+    return set_error(ncclInvalidArgument,
+                     "The communicator is not ready. End the group that creates it, or poll "
+                     "its asynchronous state until that is no longer 'in progress'.");
+}
 
 ncclResult_t comm_acquire_formed(ncclComm_t handle, struct comm **comm) {
     ncclResult_t result = comm_acquire(handle, comm);
-    if (result || is_ready(*comm)) return result;
-    /* A job ends on parent and child under the lock: who saw one ready finds the other so. */
-    process_lock();
-    bool ready = is_ready(*comm);
-    process_unlock();
-    if (ready) return ncclSuccess;
-    if ((*comm)->failure && !(*comm)->formed) result = comm_report(*comm);
-    else
-        result = set_error(ncclInvalidArgument,
-                           "The communicator is not ready. End the group that creates it, or poll "
-                           "its asynchronous state until that is no longer 'in progress'.");
-    comm_release(*comm);
+    if (!result && (result = comm_check_ready(*comm))) comm_release(*comm);
     return result;
 }
 
@@ -123,6 +127,20 @@ static void depart_locked(struct comm *comm, enum departure departure) {
     shared->departed |= only(comm->rank);
     segment_notify(shared, comm->rank, comm_peers(comm));
     segment_wake(shared, only(comm->rank));
+}
+
+bool comm_revoke(struct comm *comm) {
+    const ranks_t before = atomic_fetch_or(&comm_shared(comm)->revoked, only(comm->rank));
+    segment_wake(comm_shared(comm), all_of(comm->nranks));
+    return !(before & only(comm->rank));
+}
+
+void comm_fail_on_refusal(struct comm *comm, ncclResult_t refusal) {
+    if (comm->blocking || comm->failure) return;
+    comm_fail(comm, refusal,
+              "A refused call has failed the non-blocking communicator. The refusal was: %s",
+              last_error());
+    comm->misused = true;
 }
 
 void comm_depart(struct comm *comm, enum departure departure) {

@@ -13,6 +13,9 @@ struct resource {
     uint64_t epoch;      /* in which the shrinks were counted */
 };
 
+/* What a thread's open group is to do with a communicator. */
+enum claim { CREATING, SPLITTING, FINALIZING, CLAIMS };
+
 struct comm {
     ncclComm_t handle;
     unsigned fork_generation;
@@ -26,12 +29,17 @@ struct comm {
 
     _Atomic bool formed, finalized, closed;
     _Atomic int background_jobs; /* non-blocking init, split or shrink; changed under the lock */
-    _Atomic(void *) creator;     /* the thread whose open group is to form it */
-    _Atomic ranks_t dead;        /* peers whose lifeline was found cut */
+    _Atomic(void *) claimed_by[CLAIMS]; /* that thread */
+    _Atomic ranks_t dead;               /* peers whose lifeline was found cut */
 
     /* Calls take turns: the thread named here owns `step`, `stalls` and the rank's rings. */
     _Atomic(void *) caller;
     uint32_t step, stalls;
+
+    /* Not blocking, RCCL connects to a peer in the background when it is first needed, and is
+     * failed for good by a call that it refuses. */
+    _Atomic ranks_t sent_to, received_from;
+    _Atomic bool unpolled, misused;
 
     _Atomic ncclResult_t failure;
     char failure_text[MESSAGE_SIZE];
@@ -50,12 +58,19 @@ static inline ranks_t comm_peers(const struct comm *comm) {
     return all_of(comm->nranks) & ~only(comm->rank);
 }
 
+static inline bool comm_is_revoked(const struct comm *comm) {
+    return comm_shared(comm)->revoked & only(comm->rank);
+}
+
 /* These three give a counted reference, to be returned with comm_release. */
 ncclResult_t comm_create(bool blocking, struct comm **comm);
 ncclResult_t comm_acquire(ncclComm_t handle, struct comm **comm);
 ncclResult_t comm_acquire_formed(ncclComm_t handle, struct comm **comm);
 void comm_retain(struct comm *comm);
 void comm_release(struct comm *comm);
+
+/* Refuses a communicator that is yet to form, or whose last call is still in progress. */
+ncclResult_t comm_check_ready(struct comm *comm);
 
 /* Makes the handle stale and ends the calls blocked on it. The last reference frees it.
  * False if the handle was stale already. */
@@ -66,6 +81,12 @@ ncclResult_t comm_refuse_handle(ncclComm_t handle);
 
 /* Tells the peers that this rank will make no more calls. */
 void comm_depart(struct comm *comm, enum departure departure);
+
+/* Ends this rank's calls, and those of peers that need it. False if it was revoked already. */
+bool comm_revoke(struct comm *comm);
+
+/* Follows this thread's last error. Does nothing to a blocking communicator. */
+void comm_fail_on_refusal(struct comm *comm, ncclResult_t refusal);
 
 /* Fail the communicator for good, on every rank; the first failure stands. Peers show the same
  * message, so it names ranks by number. They get ncclRemoteError from comm_fail, and

@@ -24,8 +24,10 @@ struct phrase name_loss(const struct comm *comm, ranks_t lost) {
     const int rank = lowest(lost & comm->dead ? lost & comm->dead : lost);
     const struct member *member = comm_member(comm, rank);
     struct phrase phrase;
+    const bool revoked = comm_shared(comm)->revoked & ~comm->dead & only(rank);
     snprintf(phrase.text, sizeof phrase.text, "rank %d (pid %d) %s", rank, (int)member->pid,
-             fates[member->departure % (EXITED + 1)]);
+             revoked && !member->departure ? "has revoked its communicator"
+                                           : fates[member->departure % (EXITED + 1)]);
     return phrase;
 }
 

@@ -6,7 +6,7 @@
 /* Adds to `comm->dead` those of `ranks` whose process has ended without a word. */
 void probe_peers(struct comm *comm, ranks_t ranks);
 
-/* What became of one of `lost`, ranks that are dead or have departed: "rank 2 (pid 81) died". */
+/* What became of one of `lost`, which died, departed or revoked: "rank 2 (pid 81) died". */
 struct phrase name_loss(const struct comm *comm, ranks_t lost);
 
 /* Fails the communicator because `call` needs a rank in `lost`. */

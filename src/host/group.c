@@ -4,10 +4,17 @@
 #include <stdio.h>
 
 #include "engine.h"
-#include "process.h"
 #include "rendezvous.h"
 
+struct claimed {
+    struct comm *comm; /* counted reference */
+    enum claim claim;
+    bool blocking;
+    struct claimed *next;
+};
+
 struct group {
+    struct claimed *claims;
     struct op *ops;
     size_t count, capacity;
     ncclResult_t refusal;
@@ -34,15 +41,18 @@ static void free_group(struct group *group) {
     free(group);
 }
 
-static void leave_creator(const struct group *group) {
-    for (size_t i = 0; i < group->count; i++)
-        if (group->ops[i].call.kind == JOIN) group->ops[i].comm->creator = NULL;
+static void drop_claims(struct group *group) {
+    for (struct claimed *claimed; (claimed = group->claims); free(claimed)) {
+        group->claims = claimed->next;
+        claimed->comm->claimed_by[claimed->claim] = NULL;
+        comm_release(claimed->comm);
+    }
 }
 
 /* Drops the calls unrun. The communicators that they would have formed stay failed. */
 static void discard(void *argument) {
     struct group *group = argument;
-    leave_creator(group);
+    drop_claims(group);
     for (size_t i = 0; i < group->count; i++)
         if (group->ops[i].call.kind == JOIN)
             comm_fail(group->ops[i].comm, ncclInvalidUsage,
@@ -83,6 +93,50 @@ ncclResult_t group_refuse(ncclResult_t result) {
     return result;
 }
 
+ncclResult_t group_claim(struct comm *comm, enum claim claim, bool blocking) {
+    if (!depth) return ncclSuccess;
+    struct group *group = open_group();
+    if (group && group->claims && group->claims->blocking != blocking)
+        return set_error(ncclInvalidArgument,
+                         "One group cannot create or finalize both blocking and non-blocking "
+                         "communicators. Give each kind its own group.");
+    struct claimed *claimed = group ? malloc(sizeof *claimed) : NULL;
+    if (!claimed) return out_of_memory();
+    *claimed = (struct claimed){comm, claim, blocking, group->claims};
+    group->claims = claimed;
+    comm_retain(comm);
+    comm->claimed_by[claim] = this_thread();
+    return ncclSuccess;
+}
+
+/* Whether RCCL would have had to connect to a peer for this call. */
+static bool needs_new_peers(const struct op *op) {
+    struct comm *comm = op->comm;
+    const enum kind kind = op->call.kind;
+    const ranks_t peer = only(op->call.peer) & comm_peers(comm);
+    const ranks_t all_at_root = peer ? 0 : comm_peers(comm);
+    ranks_t to = 0, from = 0;
+    if (kind == SEND || kind == GATHER) to = peer;
+    if (kind == RECV || kind == SCATTER) from = peer;
+    if (kind == SCATTER) to = all_at_root;
+    if (kind == GATHER) from = all_at_root;
+    if (kind == ALL_TO_ALL || kind == ALL_TO_ALL_V) to = from = comm_peers(comm);
+    return (to & ~atomic_fetch_or(&comm->sent_to, to)) |
+           (from & ~atomic_fetch_or(&comm->received_from, from));
+}
+
+/* The calls finish here. But where RCCL's would still be in progress, the caller has to poll. */
+static ncclResult_t run_now(struct op *ops, size_t count) {
+    ncclResult_t result = engine_run(ops, count, true);
+    if (result) return result;
+    for (const struct op *op = ops; op < ops + count; op++) {
+        if (op->comm->blocking || op->call.kind == JOIN || !needs_new_peers(op)) continue;
+        op->comm->unpolled = true;
+        result = ncclInProgress;
+    }
+    return result;
+}
+
 static bool make_room(struct group *group) {
     if (group->count < group->capacity) return true;
     size_t capacity = 2 * group->capacity + 8;
@@ -95,7 +149,7 @@ static bool make_room(struct group *group) {
 
 ncclResult_t group_submit(struct op *op) {
     if (!depth) {
-        ncclResult_t result = engine_run(op, 1, true);
+        ncclResult_t result = run_now(op, 1);
         release_op(op);
         return result;
     }
@@ -108,15 +162,11 @@ ncclResult_t group_submit(struct op *op) {
     return ncclSuccess;
 }
 
-/* Whether the group does nothing but create communicators for callers that asked not to block.
- * As in RCCL, the parent's mode decides for a split or a shrink. */
-static bool runs_in_background(const struct group *group) {
-    for (const struct op *op = group->ops; op < group->ops + group->count; op++) {
+/* Whether the group does nothing but create communicators for callers that asked not to block. */
+static bool runs_in_background(const struct group *group, bool blocking) {
+    for (const struct op *op = group->ops; op < group->ops + group->count; op++)
         if (op->call.kind != JOIN && op->call.kind != SPLIT) return false;
-        const bool has_parent = op->call.kind == JOIN && op->join->parent;
-        if ((has_parent ? op->join->parent : op->comm)->blocking) return false;
-    }
-    return group->count > 0;
+    return group->count > 0 && !blocking;
 }
 
 static void count_background_job(const struct group *group, int change) {
@@ -175,16 +225,17 @@ ncclResult_t group_end(void) {
     if (!group) return ncclSuccess;
     /* The wait hook may run code that opens a group of its own. */
     pthread_setspecific(group_key, NULL);
-    leave_creator(group);
+    const bool blocking = !group->claims || group->claims->blocking;
+    drop_claims(group);
 
     ncclResult_t result;
     if (group->refusal) {
         result = set_error(group->refusal, "%s", group->refusal_text);
         discard(group);
-    } else if (runs_in_background(group)) {
+    } else if (runs_in_background(group, blocking)) {
         result = start_background_job(group);
     } else {
-        result = engine_run(group->ops, group->count, true);
+        result = run_now(group->ops, group->count);
         free_group(group);
     }
     return result;

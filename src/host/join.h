@@ -11,7 +11,7 @@ struct dispute {
 
 struct join {
     struct comm *comm;
-    enum origin { BY_INIT, BY_SPLIT, BY_SHRINK } origin;
+    enum origin { BY_INIT, BY_SPLIT, BY_SHRINK, BY_GROW } origin;
     enum { UNPLANNED, STARTING, SEEKING, ASKING, GATHERING, OVER } stage;
 
     /* For a child: see children.h. */
@@ -19,6 +19,11 @@ struct join {
     ranks_t members;     /* as ranks of the parent */
     uint64_t epoch;      /* of a shrink */
     struct dispute dispute;
+    uint64_t invitation; /* of a grow */
+
+    /* The unique ids, which the host spends. The first names the communicator. */
+    struct token tickets[MAX_RANKS];
+    int ntickets;
 
     bool duplicate;  /* another process holds this rank's lifeline */
     double deadline; /* to find the host or its fate, or for a failed host to tell others */

@@ -45,15 +45,20 @@ int descriptor_keep(int fd) {
     return fd;
 }
 
-void descriptor_close(int *fd) {
+void descriptor_close_locked(int *fd) {
     if (*fd < 0) return;
     int saved_errno = errno;
-    process_lock();
     kept[*fd] = false;
     close(*fd);
-    process_unlock();
     *fd = -1;
     errno = saved_errno;
+}
+
+void descriptor_close(int *fd) {
+    if (*fd < 0) return;
+    process_lock();
+    descriptor_close_locked(fd);
+    process_unlock();
 }
 
 double seconds_now(void) {

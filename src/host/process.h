@@ -18,6 +18,7 @@ int descriptor_keep(int fd);
 
 /* Closes a kept descriptor and sets it to -1; does nothing if it is -1 already. */
 void descriptor_close(int *fd);
+void descriptor_close_locked(int *fd);
 
 static inline void *this_thread(void) { return (void *)pthread_self(); }
 

@@ -8,6 +8,7 @@
 #include "faults.h"
 #include "process.h"
 #include "sockets.h"
+#include "tickets.h"
 
 /* A failed host stays this long to give ranks that are still starting the reason. */
 static const double LINGER_SECONDS = 1.0;
@@ -19,6 +20,7 @@ static const double DYING_SECONDS = 0.5;
 struct request {
     int rank, nranks, pid;
     bool duplicate;
+    struct token further_ids;
 };
 
 struct answer {
@@ -85,8 +87,31 @@ static void enter_segment(struct join *join, int file, struct token serial) {
     join->stage = GATHERING;
 }
 
+/* Stands for all the ids but the first, in their order. */
+static struct token further_ids(const struct join *join) {
+    struct token digest = {{0}};
+    for (int i = 1; i < join->ntickets; i++)
+        digest = token_derive(digest, join->tickets[i].words[0], join->tickets[i].words[1]);
+    return digest;
+}
+
+static bool spend_tickets(struct join *join) {
+    int spent = 0;
+    while (spent < join->ntickets && ticket_spend(join->tickets[spent])) spent++;
+    if (spent == join->ntickets) return true;
+    if (errno != ECONNREFUSED) fail_on_socket(join->comm, errno);
+    else
+        comm_fail_usage(
+            join->comm,
+            "The unique id has been used already, or the process that made it has ended. "
+            "Make a new id for each attempt, and keep its maker running until all ranks have "
+            "joined.");
+    return false;
+}
+
 static void become_host(struct join *join) {
     struct comm *comm = join->comm;
+    if (!spend_tickets(join)) return;
     if ((join->listener = socket_listen(comm->token, comm->rank)) < 0) fail_on_socket(comm, errno);
     else if (token_create(&join->serial)) comm_fail(comm, ncclSystemError, "%s", last_error());
     else if ((join->file = segment_create(comm->nranks)) < 0) fail_on_memory(comm, errno);
@@ -101,6 +126,7 @@ static void ask_host(struct join *join) {
     request.nranks = comm->nranks;
     request.pid = getpid();
     request.duplicate = join->duplicate;
+    request.further_ids = further_ids(join);
     join->stage = ASKING;
     if (!socket_peer_is_this_user(join->connection))
         comm_fail_usage(comm, "Another user's process holds the socket of this unique id. Make a "
@@ -168,6 +194,11 @@ static void answer_request(struct join *join, int guest, struct request request)
                         "Ranks disagree: rank %d passed nranks=%d, but rank %d passed nranks=%d. "
                         "Pass the same number on all ranks.",
                         comm->rank, comm->nranks, request.rank, request.nranks);
+    } else if (!token_equals(request.further_ids, further_ids(join))) {
+        comm_fail_usage(comm,
+                        "Ranks disagree: ranks %d and %d passed different lists of unique ids. "
+                        "Pass the same list, in the same order, on all ranks.",
+                        comm->rank, request.rank);
     } else if (request.duplicate || (comm_shared(comm)->admitted & only(request.rank))) {
         fail_on_duplicate(comm, request.rank);
     } else {
@@ -227,8 +258,8 @@ static bool serve(struct join *join) {
 }
 
 static enum progress linger(struct join *join) {
-    /* The ranks of a child learn of the failure through the parent. */
-    if (join->listener < 0 || join->parent) return FAILED;
+    /* Ranks that need no id learn of the failure through their parent, or their group. */
+    if (join->listener < 0 || !join->ntickets) return FAILED;
     if (!join->deadline) join->deadline = seconds_now() + LINGER_SECONDS;
     serve(join);
     bool all_told = join->answered >= join->comm->nranks - 1;
@@ -269,7 +300,7 @@ enum progress join_advance(struct join *join) {
 
 void join_inspect(struct join *join) {
     struct comm *comm = join->comm;
-    if (comm->failure || join->stage == UNPLANNED) return;
+    if (comm->failure) return;
     if (join->parent) child_inspect(join);
     if (join->stage != GATHERING) return;
 
@@ -299,6 +330,8 @@ void join_finish(struct join *join) {
     if (join->parent) child_finish(join);
     stop_hosting(join);
     descriptor_close(&join->connection);
+    if (join->stage <= SEEKING) spend_tickets(join); /* it failed before it met anyone */
+    tickets_sweep();
     if (comm->failure) descriptor_close(&comm->lifeline);
     else comm->formed = true;
     join->stage = OVER;
@@ -306,6 +339,6 @@ void join_finish(struct join *join) {
 
 ranks_t join_awaited(const struct join *join) {
     const struct comm *comm = join->comm;
-    if (join->stage == UNPLANNED) return 0;
+    if (!comm->nranks) return 0; /* a split or a shrink that is not planned yet */
     return comm_peers(comm) & ~(comm->segment ? comm_shared(comm)->joined : 0);
 }

@@ -43,7 +43,8 @@ struct shared {
     _Atomic int failed_by;    /* one more than the first rank to report a failure */
     _Atomic ranks_t admitted; /* were sent this segment */
     _Atomic ranks_t joined;   /* have mapped it */
-    _Atomic ranks_t departed;
+    _Atomic ranks_t departed, revoked;
+    _Atomic uint64_t invitation;           /* to the next grow, or 0 */
     _Atomic uint64_t shrink_epoch;         /* see children.c */
     APART _Atomic int16_t cpus[MAX_RANKS]; /* one more than where each rank last waited */
     struct member members[];

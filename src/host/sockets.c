@@ -55,6 +55,19 @@ bool lifeline_is_cut(int own_lifeline, struct token token, int rank) {
 
 int socket_claim_hosting(struct token token) { return open_bound(SOCK_DGRAM, token, "claim", 0); }
 
+int socket_listen_once(struct token token) {
+    int fd = open_bound(SOCK_STREAM, token, "ticket", 0);
+    if (fd >= 0 && listen(fd, 0) != 0) descriptor_close(&fd);
+    return fd;
+}
+
+bool socket_connect_once(struct token token) {
+    int fd = open_socket(SOCK_STREAM);
+    const bool connected = fd >= 0 && connect_to(fd, token, "ticket", 0) == 0;
+    descriptor_close(&fd);
+    return connected;
+}
+
 int socket_listen(struct token token, int rank) {
     int fd = open_bound(SOCK_SEQPACKET, token, "host", rank);
     if (fd >= 0 && listen(fd, 2 * MAX_RANKS) != 0) descriptor_close(&fd);

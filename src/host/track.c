@@ -137,7 +137,9 @@ static enum progress advance_calls(struct track *track) {
     }
     /* Read before looking, so that whatever a peer did before it went still counts. */
     const bool reported = comm_shared(comm)->failed_by;
-    const ranks_t gone = (comm_shared(comm)->departed | comm->dead) & comm_peers(comm);
+    const bool splits = track->collectives && track->collectives->call.kind == SPLIT;
+    const ranks_t revoked = splits ? 0 : comm_shared(comm)->revoked;
+    const ranks_t gone = (comm_shared(comm)->departed | comm->dead | revoked) & comm_peers(comm);
 
     if (track->collectives) {
         enum progress progress = collective_advance(track->collectives);
@@ -155,6 +157,12 @@ static enum progress advance_calls(struct track *track) {
     if (moved) return MOVED;
 
     if (reported && comm_failure(comm)) return FAILED;
+    if (revoked & only(comm->rank)) {
+        comm_fail(comm, ncclInvalidUsage,
+                  "The communicator was revoked on rank %d during %s. Shrink or destroy it.",
+                  comm->rank, name_call(current_call(track, 0)).text);
+        return FAILED;
+    }
     const ranks_t lost = gone ? needed_among(track, gone) : 0;
     if (!lost) return STALLED;
     fail_on_loss(comm, current_call(track, lost), lost);
@@ -162,9 +170,17 @@ static enum progress advance_calls(struct track *track) {
 }
 
 static bool end_by_abort(struct track *track) {
-    comm_fail(track->comm, ncclInvalidUsage,
-              "The communicator was aborted on rank %d during %s. Create a new one.",
-              track->comm->rank, name_call(current_call(track, 0)).text);
+    struct comm *comm = track->comm;
+    if (!track->join && comm_member(comm, comm->rank)->departure == DESTROYED)
+        comm_fail(
+            comm, ncclInvalidUsage,
+            "The communicator was destroyed on rank %d before its %s had finished. Destroy it "
+            "after its calls, and after their group has ended.",
+            comm->rank, name_call(current_call(track, 0)).text);
+    else
+        comm_fail(comm, ncclInvalidUsage,
+                  "The communicator was aborted on rank %d during %s. Create a new one.",
+                  comm->rank, name_call(current_call(track, 0)).text);
     return end(track, true);
 }
 

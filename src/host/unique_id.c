@@ -20,7 +20,8 @@ struct id_fields {
     uint64_t machine;
     uint64_t network_namespace;
     struct token token;
-    char unused[72];
+    uint8_t purpose;
+    char unused[71];
     uint64_t checksum;
 };
 _Static_assert(sizeof(struct id_fields) == sizeof(ncclUniqueId), "an id is 128 bytes");
@@ -72,7 +73,7 @@ struct token token_derive(struct token parent, uint64_t a, uint64_t b) {
     return (struct token){{hash(forward, sizeof forward), hash(backward, sizeof backward)}};
 }
 
-ncclResult_t token_from_id(const ncclUniqueId *id, struct token *token) {
+ncclResult_t token_from_id(const ncclUniqueId *id, enum id_purpose purpose, struct token *token) {
     struct id_fields fields;
     memcpy(&fields, id, sizeof fields);
     if (memcmp(fields.magic, MAGIC, sizeof MAGIC) != 0 || fields.checksum != checksum(&fields))
@@ -98,25 +99,28 @@ ncclResult_t token_from_id(const ncclUniqueId *id, struct token *token) {
                          "The unique id belongs to another user (uid %u; this process has uid %u). "
                          "Run all ranks as the user that made the id.",
                          fields.user, (unsigned)geteuid());
+    if (fields.purpose != purpose)
+        return set_error(
+            ncclInvalidArgument,
+            "The unique id was made for %s. A grow takes the id that one rank got from "
+            "the old communicator, and an init takes one that was made from nothing.",
+            purpose == FOR_INIT ? "a grow" : "an init");
     *token = fields.token;
     return ncclSuccess;
 }
 
-ncclResult_t id_create(ncclUniqueId *id) {
+ncclUniqueId id_from_token(struct token token, enum id_purpose purpose) {
+    ncclUniqueId id;
     struct id_fields fields = {
         .protocol = PROTOCOL,
         .user = geteuid(),
         .machine = this_machine(),
         .network_namespace = this_network_namespace(),
+        .token = token,
+        .purpose = purpose,
     };
     memcpy(fields.magic, MAGIC, sizeof MAGIC);
-    ncclResult_t result = token_create(&fields.token);
-    if (result) return result;
     fields.checksum = checksum(&fields);
-    memcpy(id, &fields, sizeof fields);
-    return ncclSuccess;
-}
-
-ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
-    return id ? id_create(id) : null_argument("The unique id's address");
+    memcpy(&id, &fields, sizeof fields);
+    return id;
 }

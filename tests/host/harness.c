@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "process.h"
+#include "tickets.h"
 
 enum { MAX_TESTS = 64, SECONDS_PER_TEST = 300 };
 
@@ -56,6 +57,11 @@ static void run_job(int nranks, void (*body)(struct rank *), bool connects) {
     }
     for (int rank = 0; rank < nranks; rank++) pthread_join(threads[rank], NULL);
     pthread_barrier_destroy(&barrier);
+
+    struct token token; /* the body may have left the id unused */
+    OK(token_from_id(&id, FOR_INIT, &token));
+    ticket_spend(token);
+    tickets_sweep();
 }
 
 void on_ranks(int nranks, void (*body)(struct rank *)) { run_job(nranks, body, true); }

@@ -121,6 +121,7 @@ TEST(abort_ends_an_init) {
         pthread_join(aborter, NULL);
         CHECK(victim == NULL);
 
+        OK(ncclGetUniqueId(&id));
         CHECK(ncclCommInitRankConfig(&comm, 2, id, 0, &config) == ncclInProgress);
         pause_microseconds(abort_delay);
         OK(ncclCommAbort(comm));

@@ -86,22 +86,22 @@ def test_ranks_that_disagree_on_the_size():
         assert "nranks=2" in message and "nranks=3" in message
 
 
-def test_id_outlives_its_maker_and_holds_nothing():
-    made = run_script("""
+def test_id_holds_no_thread_and_once_used_no_descriptor():
+    run_script("""
         import os
         import nccl.core as nc
 
-        def held():
-            return [sorted(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
+        def held(kind):
+            return len(os.listdir(f"/proc/self/{kind}"))
 
         nc.backend()
-        before = held()
-        ids = {bytes(nc.get_unique_id()) for _ in range(100)}
-        assert len(ids) == 100 and held() == before
-        print(ids.pop().hex())
+        descriptors, threads = held("fd"), held("task")
+        ids = [nc.get_unique_id() for _ in range(20)]
+        assert len(set(map(bytes, ids))) == 20 and held("task") == threads
+        for unique_id in ids:
+            nc.Communicator.init(1, 0, unique_id).destroy()
+        assert held("fd") == descriptors
     """)
-    unique_id = nc.UniqueId.from_bytes(bytes.fromhex(made.stdout))
-    run_threads(2, lambda rank: assert_works(nc.Communicator.init(2, rank, unique_id)))
 
 
 def test_another_user_gets_nothing_and_disturbs_nothing():
