@@ -1,6 +1,6 @@
-"""How long `import nccl.core` takes once NumPy is loaded, beside NVIDIA's nccl4py.
+"""Start-up, from after NumPy until `Communicator` can be used, beside NVIDIA's nccl4py.
 
-This package loads its modules when the first name is used, so that moment is timed too.
+Names that few programs need are imported on first use, so a second figure includes every name.
 """
 
 import argparse
@@ -11,17 +11,17 @@ import sys
 PROGRAM = """
 import time, numpy
 start = time.perf_counter()
-import nccl.core
+from nccl.core import SUM, Communicator, get_unique_id, group
 print(time.perf_counter() - start)
-nccl.core.Communicator
+from nccl.core import *
+from cuda.core import Device
 print(time.perf_counter() - start)
 """
-
-
-STAGES = "import nccl.core", "and its first name"
+STAGES = "until Communicator can be used", "with every name, and cuda.core.Device"
 
 
 def milliseconds(python: str) -> list[float]:
+    # -I also ignores PYTHONDONTWRITEBYTECODE, so only the first round can have to compile.
     output = subprocess.check_output([python, "-I", "-c", PROGRAM])
     return [float(seconds) * 1000 for seconds in output.split()]
 

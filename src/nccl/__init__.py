@@ -6,15 +6,19 @@ Importing this package loads neither RCCL nor HIP.
 from __future__ import annotations
 
 from nccl import _hip_compat
+from nccl._deferred import defer
 from nccl._version import __version__
 
 TYPE_CHECKING = False  # importing typing would double the cost of this module
 if TYPE_CHECKING:
+    from nccl._version_info import LibraryInfo as LibraryInfo
     from nccl._version_info import VersionCode
+    from nccl._version_info import VersionInfo as VersionInfo
 
 __all__ = ["__version__", "get_version", "show_versions"]
 
 _hip_compat.register()
+defer(__name__, {"nccl._version_info": "LibraryInfo VersionInfo"})  # as in nccl4py 0.3
 
 
 def get_version() -> VersionCode:
@@ -29,13 +33,3 @@ def show_versions() -> None:
     from nccl._version_info import show_versions
 
     show_versions()
-
-
-if not TYPE_CHECKING:  # a checker would take any name for one of these
-
-    def __getattr__(name: str) -> object:
-        if name not in ("LibraryInfo", "VersionInfo"):  # nccl4py 0.3 has them here
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from nccl import _version_info
-
-        return getattr(_version_info, name)

@@ -8,18 +8,15 @@ import pkgutil
 import pydoc
 import re
 import subprocess
-import textwrap
-from typing import NamedTuple
 
 import pytest
 
 import nccl.core
 from support import launchers
 from support.offered import VARIABLE, variables_in
+from support.samples import SAMPLES, Sample
 from support.scripts import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FENCE = re.compile(r"^( *)```(?:python3?|py)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 NEEDS_GPU, NEEDS_MPIRUN = "# Needs a GPU.", "# Needs mpirun."
 
 # Many samples share one launch, since starting the ranks costs more than running them.
@@ -34,27 +31,6 @@ for place, source in json.loads(sys.argv[1]):
 """
 
 
-class Sample(NamedTuple):
-    place: str
-    source: str
-
-    @property
-    def needs(self):
-        first = self.source.partition("\n")[0]
-        return first if first.startswith("# Needs") else None
-
-    def uses(self, module):
-        return bool(re.search(rf"^ *(import|from) {module}\b", self.source, re.MULTILINE))
-
-
-def samples_of(page):
-    text = page.read_text(encoding="utf-8")
-    for found in FENCE.finditer(text):
-        line = text.count("\n", 0, found.start()) + 1
-        yield Sample(f"{page.relative_to(ROOT)}:{line}", textwrap.dedent(found[2]))
-
-
-SAMPLES = [sample for page in PAGES for sample in samples_of(page)]
 RUN = launchers.run(2)
 ON_HOST = {"NCCL4PY_BACKEND": "host"}
 

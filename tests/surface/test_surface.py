@@ -127,7 +127,7 @@ def test_the_names_that_only_0_3_has():
 def test_core_exports_every_exception_of_ours_or_a_base_of_it():
     import nccl.core
 
-    exported = tuple(each for each in vars(nccl.core).values() if is_exception(each))
+    exported = tuple(filter(is_exception, (getattr(nccl.core, n) for n in nccl.core.__all__)))
     found = set()
     for module in pkgutil.walk_packages(nccl.__path__, "nccl."):
         if not any(part in module.name for part in NOT_BEHIND_CORE):
@@ -140,6 +140,18 @@ def test_core_exports_every_exception_of_ours_or_a_base_of_it():
 def is_exception(value):
     ours = getattr(value, "__module__", None) or ""
     return inspect.isclass(value) and issubclass(value, Exception) and ours.startswith("nccl.")
+
+
+def test_every_name_and_submodule_resolves_in_a_new_process():
+    source = """
+        import nccl.core as nc
+        assert nc.interop.torch is nc.torch and nc.buffer.mem_alloc is nc.memory.mem_alloc
+        assert nc.config.NCCLConfig is nc.communicator.NCCLConfig and nc.encryption.set_encryption
+        assert callable(nc.group) and nc.params.__getitem__ and nc.NCCLTeam is nc.NCCLTeam
+        assert set(nc.__all__) <= set(dir(nc)) and not hasattr(nc, "Comunicator")
+        from nccl.core import *
+        """
+    run_script(source)
 
 
 def test_a_function_that_names_core_can_be_sent_to_a_worker():

@@ -1,5 +1,8 @@
 """Checked collectives on arrays: `Communicator`, and what goes with it."""
 
+from typing import TYPE_CHECKING
+
+from nccl._deferred import defer
 from nccl._errors import (
     FunctionNotFoundError,
     NCCLError,
@@ -12,15 +15,7 @@ from nccl._version import __version__
 from nccl.bindings import Result
 from nccl.core import _device_api
 from nccl.core._features import backend, features, supports
-from nccl.core.buffer import mem_alloc, mem_free
-from nccl.core.communicator import (
-    Communicator,
-    NCCLCollConfig,
-    NCCLCommProperties,
-    NCCLConfig,
-    VendorOption,
-    WaitSignalDesc,
-)
+from nccl.core.communicator import Communicator
 from nccl.core.constants import (
     CURRENT_STREAM,
     NCCL_SPLIT_NOCOLOR,
@@ -29,9 +24,7 @@ from nccl.core.constants import (
     CTAPolicy,
     WindowFlag,
 )
-from nccl.core.encryption import NCCLEncryptionConfig, set_encryption
 from nccl.core.group import GroupSimInfo, group, group_end, group_simulate_end, group_start
-from nccl.core.interop import cupy, torch
 from nccl.core.params import dump_params, params
 from nccl.core.resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle
 from nccl.core.typing import (
@@ -60,9 +53,7 @@ from nccl.core.typing import (
     NcclBufferSpec,
     NcclCommMemStat,
     NcclDataType,
-    NcclDeviceSpec,
     NcclEncryptionMode,
-    NcclEventSpec,
     NcclGinConnectionType,
     NcclGinType,
     NcclHostCftMode,
@@ -71,18 +62,16 @@ from nccl.core.typing import (
     NcclScalarSpec,
     NcclStreamSpec,
 )
-from nccl.core.utils import (
-    LibraryInfo,
-    UniqueId,
-    Version,
-    VersionInfo,
-    get_error_string,
-    get_lib_path,
-    get_lib_version,
-    get_unique_id,
-    get_version,
-    show_versions,
-)
+from nccl.core.utils import UniqueId, get_error_string, get_lib_path, get_lib_version, get_unique_id
+
+if TYPE_CHECKING:
+    from nccl._version_info import LibraryInfo, Version, VersionInfo, get_version, show_versions
+    from nccl.core.communicator import NCCLCommProperties
+    from nccl.core.config import NCCLCollConfig, NCCLConfig, VendorOption, WaitSignalDesc
+    from nccl.core.encryption import NCCLEncryptionConfig, set_encryption
+    from nccl.core.interop import cupy, torch
+    from nccl.core.memory import mem_alloc, mem_free
+    from nccl.core.typing import NcclDeviceSpec, NcclEventSpec
 
 __all__ = [
     "AVG",
@@ -171,4 +160,20 @@ __all__ = [
     "torch",
 ]
 
-globals().update(_device_api.CLASSES)
+# Dataclasses and the cuda.core shim would double the time that importing this module takes.
+defer(
+    __name__,
+    {
+        "nccl._version_info": "LibraryInfo Version VersionInfo get_version show_versions",
+        "nccl.core._device_api": _device_api.CLASS_NAMES,
+        "nccl.core.buffer": "buffer",
+        "nccl.core.communicator": "NCCLCommProperties",
+        "nccl.core.config": "config NCCLCollConfig NCCLConfig VendorOption WaitSignalDesc",
+        "nccl.core.encryption": "encryption NCCLEncryptionConfig set_encryption",
+        "nccl.core.interop": "interop",
+        "nccl.core.interop.cupy": "cupy",
+        "nccl.core.interop.torch": "torch",
+        "nccl.core.memory": "memory mem_alloc mem_free",
+        "nccl.core.typing": "NcclDeviceSpec NcclEventSpec",
+    },
+)

@@ -8,21 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-_CLASS_NAMES = (
-    "CftLeInfo",
-    "DevCommResource",
-    "GinBarrierHandle",
-    "GinBarrierRequirement",
-    "LLA2AHandle",
-    "LLA2ARequirement",
-    "LsaBarrierHandle",
-    "LsaBarrierRequirement",
-    "MultimemHandle",
-    "NCCLDevCommRequirements",
-    "NCCLTeam",
-    "NcclCftCap",
-    "NcclCftTeamMode",
-    "TeamRequirement",
+CLASS_NAMES = (
+    "CftLeInfo DevCommResource GinBarrierHandle GinBarrierRequirement LLA2AHandle LLA2ARequirement "
+    "LsaBarrierHandle LsaBarrierRequirement MultimemHandle NCCLDevCommRequirements NCCLTeam "
+    "NcclCftCap NcclCftTeamMode TeamRequirement"
 )
 
 
@@ -38,9 +27,8 @@ def unsupported_method(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _unsupported_class(name: str) -> type:
+def __getattr__(name: str) -> type:
+    if name not in CLASS_NAMES.split():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     refuse = unsupported_method(name)
     return type(name, (), {"__init__": refuse, "__doc__": refuse.__doc__})
-
-
-CLASSES = {name: _unsupported_class(name) for name in _CLASS_NAMES}

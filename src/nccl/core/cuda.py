@@ -5,15 +5,17 @@ Only `get_cuda_device`, and `get_cuda_stream` for a stream that is not a handle,
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nccl import _runtime
+from nccl import _runtime, _settings
 from nccl._errors import Closed, WrongType, WrongValue
-from nccl._hip_compat.cuda_core_shim import Device, Event, Stream, _drivers
-from nccl._hip_compat.cuda_core_shim._stream import stream_handle
 from nccl._integers import INT_MAX, integer
+
+if TYPE_CHECKING:
+    from nccl._hip_compat.cuda_core_shim import Device, Stream
 
 __all__ = [
     "CudaDeviceContext",
@@ -25,6 +27,15 @@ __all__ = [
 ]
 
 _HANDLE_MAX = 2**64 - 1
+_LAST_DEFAULT_STREAM = 2
+
+
+@functools.cache
+def _shim() -> Any:
+    """Imported on demand, since programs that name no device or stream object need none of it."""
+    from nccl._hip_compat import cuda_core_shim
+
+    return cuda_core_shim
 
 
 def _is_number(value: object) -> bool:
@@ -44,28 +55,28 @@ def get_device_id(device: Any = None) -> int:
 
     None is the current device.
     """
-    if isinstance(device, Device) or _is_from(device, "cuda.core", "Device"):
-        return device.device_id
-    if _is_from(device, "cupy", "Device"):
-        return device.id
     if _is_from(device, "torch", "device"):
         if device.type != "cuda":
             raise WrongValue(f"device must be a GPU, not {device}")
         device = device.index
     if device is None:
-        if _drivers.on_host():
-            return Device().device_id
+        if _settings.chosen_backend() and _shim()._drivers.on_host():
+            return _shim().Device().device_id
         return _runtime.get_device() if _runtime.available() else 0
-    if not _is_number(device):
-        raise WrongType(f"device must be a GPU's number or a Device, not {type(device).__name__}")
-    return integer("device", device, 0, INT_MAX, bools=False)
+    if _is_number(device):
+        return integer("device", device, 0, INT_MAX, bools=False)
+    if _is_from(device, "cupy", "Device"):
+        return device.id
+    if _is_from(device, "cuda.core", "Device") or isinstance(device, _shim().Device):
+        return device.device_id
+    raise WrongType(f"device must be a GPU's number or a Device, not {type(device).__name__}")
 
 
 def get_cuda_device(device: Any = None) -> Device:
     """The `Device` for anything that `get_device_id` takes."""
-    if isinstance(device, Device):
+    if isinstance(device, _shim().Device):
         return device
-    return Device(None if device is None else get_device_id(device))
+    return _shim().Device(None if device is None else get_device_id(device))
 
 
 def get_stream_ptr(stream: Any = None) -> int:
@@ -75,7 +86,7 @@ def get_stream_ptr(stream: Any = None) -> int:
     with ``__cuda_stream__()``. On HIP, CUDA's default streams 1 and 2 become the null stream.
     """
     handle = _own_handle(stream)
-    if handle and not _runtime.hip_stream(handle):
+    if 0 < handle <= _LAST_DEFAULT_STREAM:
         runtime = _runtime.find()
         return handle if runtime and runtime.nvidia else 0
     return handle
@@ -85,12 +96,12 @@ def _own_handle(stream: Any) -> int:
     if stream is None:
         return 0
     # The shim's own streams come here on every collective.
-    if type(stream) is Stream and (handle := stream.handle):
+    if type(stream) is not int and type(stream) is _shim().Stream and (handle := stream.handle):
         return handle
     if _is_number(stream):
         return integer("stream", stream, 0, _HANDLE_MAX, bools=False)
     try:
-        return stream_handle(stream)
+        return _shim()._stream.stream_handle(stream)
     except TypeError as error:
         raise WrongType(f"stream: {error}") from None
     except ValueError as error:
@@ -101,13 +112,13 @@ def _own_handle(stream: Any) -> int:
 
 def get_cuda_stream(stream: Any = None, device: Any = None) -> Stream:
     """The `Stream` for anything that `get_stream_ptr` takes, on ``device`` or the current GPU."""
-    if isinstance(stream, Stream):
+    if isinstance(stream, _shim().Stream):
         return stream
     if stream is None:
         return get_cuda_device(device).default_stream
     handle = get_stream_ptr(stream)
     if hasattr(stream, "__index__"):
-        return Stream.from_handle(handle)
+        return _shim().Stream.from_handle(handle)
     return get_cuda_device(device).create_stream(stream)
 
 
@@ -115,7 +126,7 @@ def get_event_ptr(event: Any = None) -> int:
     """The handle of an `Event`, or a non-zero handle itself. None, for no event, gives 0."""
     if event is None:
         return 0
-    if isinstance(event, Event) or _is_from(event, "cuda.core", "Event"):
+    if isinstance(event, _shim().Event) or _is_from(event, "cuda.core", "Event"):
         if not int(event.handle):
             raise Closed("event has been closed; create a new one")
         return int(event.handle)

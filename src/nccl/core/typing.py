@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from enum import IntEnum, IntFlag
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from nccl import bindings as _c
+from nccl._deferred import defer
 from nccl._errors import NcclInvalid, WrongValue
-from nccl._hip_compat.cuda_core_shim import Buffer, Device, Event, IsStreamType, Stream
 from nccl.core.constants import _CurrentStream
+
+if TYPE_CHECKING:
+    from nccl.core._specs import NcclDeviceSpec, NcclEventSpec
 
 __all__ = [
     "AVG",
@@ -239,8 +242,12 @@ class _SupportsBuffer(Protocol):
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 
+class _SupportsStream(Protocol):
+    def __cuda_stream__(self) -> tuple[int, int]: ...
+
+
 class _TorchStream(Protocol):
-    cuda_stream: int
+    def wait_stream(self, stream: Any, /) -> None: ...
 
 
 class _CupyStream(Protocol):
@@ -248,12 +255,12 @@ class _CupyStream(Protocol):
 
 
 NcclSupportedBuffer: TypeAlias = (
-    Buffer | SupportsDLPack | SupportsCAI | _SupportsArrayInterface | _SupportsBuffer
+    SupportsDLPack | SupportsCAI | _SupportsArrayInterface | _SupportsBuffer
 )
 NcclBufferSpec: TypeAlias = NcclSupportedBuffer
 NcclScalarSpec: TypeAlias = int | float | NcclSupportedBuffer
-NcclDeviceSpec: TypeAlias = Device | int
 NcclStreamSpec: TypeAlias = (
-    Stream | IsStreamType | _TorchStream | _CupyStream | _CurrentStream | int
+    _SupportsStream | _TorchStream | _CupyStream | _CurrentStream | SupportsIndex
 )
-NcclEventSpec: TypeAlias = Event | int
+
+defer(__name__, {"nccl.core._specs": "NcclDeviceSpec NcclEventSpec"})

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nccl import bindings
-from nccl._version_info import LibraryInfo, Version, VersionInfo, get_version, show_versions
+from nccl._deferred import defer
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     import packaging.version
+
+    from nccl._version_info import LibraryInfo, Version, VersionInfo, get_version, show_versions
 
 __all__ = [
     "LibraryInfo",
@@ -26,6 +28,8 @@ __all__ = [
     "get_version",
     "show_versions",
 ]
+
+defer(__name__, {"nccl._version_info": "LibraryInfo Version VersionInfo get_version show_versions"})
 
 
 class UniqueId:
@@ -74,6 +78,8 @@ def get_unique_id(empty: bool = False) -> UniqueId:
 
 def get_lib_version() -> packaging.version.Version:
     """The library's version."""
+    from nccl._version_info import Version
+
     return Version(bindings.get_version()).nccl_version
 
 

@@ -1,0 +1,27 @@
+"""Public names that most programs never use, and that are imported when one does."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+
+
+def defer(module: str, sources: dict[str, str]) -> None:
+    """Give a module the names in `sources`: by module, its names with spaces between.
+
+    The module imports them under TYPE_CHECKING too, for the checkers. It stays a plain module,
+    which is what pickle and cloudpickle need.
+    """
+    namespace = vars(sys.modules[module])
+    homes = {name: source for source, names in sources.items() for name in names.split()}
+
+    def fetch(name: str) -> object:
+        if name not in homes:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        home = import_module(homes[name])
+        is_submodule = homes[name].endswith(f".{name}") and not hasattr(home, name)
+        namespace[name] = value = home if is_submodule else getattr(home, name)
+        return value
+
+    namespace["__getattr__"] = fetch
+    namespace["__dir__"] = lambda: sorted({*namespace, *homes})
