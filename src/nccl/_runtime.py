@@ -121,6 +121,12 @@ class Runtime:
     def stream_done(self, stream: int) -> bool:
         return not self._call("StreamQuery", c_void_p(self._stream(stream)), accept=(NOT_READY,))
 
+    def create_stream(self) -> int:
+        """A stream that does not wait for the null stream. It lasts as long as the process."""
+        stream = c_void_p()
+        self._call("StreamCreateWithPriority", byref(stream), c_uint(1), c_int(0))
+        return stream.value or 0
+
     def order_streams(self, producer: int, consumer: int) -> None:
         producer, consumer = self._stream(producer), self._stream(consumer)
         if producer == consumer:

@@ -99,7 +99,7 @@ def test_a_laptop_is_no_fault(laptop):
     report = examine(laptop, STANDIN_SHM_MIB=64, STANDIN_MEMLOCK=65536)
     assert (report["backend"], report["gpus"], report["findings"]) == ("host", [], [])
     assert "no AMD GPU" in report["reason"]
-    assert report["features"]["shrink"]
+    assert report["features"]["shrink"] and report["communicator_started"]
 
 
 def test_a_sound_server(server):
@@ -215,6 +215,15 @@ def test_device_files_that_the_user_cannot_open(server):
             "visible-devices",
             "the 1 that ROCR_VISIBLE_DEVICES leaves. Fix: unset CUDA_VISIBLE_DEVICES",
         ),
+        ({"HIP_VISIBLE_DEVICES": "0, 1"}, "visible-devices", "names  1, which is ignored"),
+        ({"HIP_VISIBLE_DEVICES": "7,0"}, "visible-devices", "names 7,0, which is ignored"),
+        (
+            {"HIP_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "7"},
+            "ignored-devices",
+            "CUDA_VISIBLE_DEVICES chooses no GPU here",
+        ),
+        ({"GPU_DEVICE_ORDINAL": "7"}, "ignored-devices", "note: GPU_DEVICE_ORDINAL chooses no"),
+        ({"NCCL4PY_ALLOW_HOST_MEMORY": "maybe"}, "setting", "fault: NCCL4PY_ALLOW_HOST_MEMORY is"),
         ({"NCCL_SOCKET_IFNAME": "ib"}, "interface", "fault: NCCL_SOCKET_IFNAME=ib leaves none"),
         ({"NCCL_SOCKET_IFNAME": "=eth"}, "interface", "docker0, eth0, lo"),
         ({"NCCL_SOCKET_IFNAME": "^d,e,l"}, "interface", "docker0, eth0, lo"),
@@ -234,8 +243,9 @@ def test_one_thing_wrong_gives_one_finding(server, env, check, words):
 def test_sound_settings_give_no_finding(server):
     report = examine(
         server,
-        ROCR_VISIBLE_DEVICES="GPU-000000000000abc2,0",
+        ROCR_VISIBLE_DEVICES="gpu-000000000000ABC2, 0",
         HIP_VISIBLE_DEVICES="1",
+        CUDA_VISIBLE_DEVICES="1",
         NCCL_SOCKET_IFNAME="^=lo,docker0",
         NCCL_DEBUG="info",
         NCCL_IB_HCA="mlx5",
@@ -244,6 +254,23 @@ def test_sound_settings_give_no_finding(server):
     assert report["findings"] == []
     assert report["settings"]["NCCL_IB_HCA"] == {"value": "mlx5", "source": "environment"}
     assert "not for the report" not in json.dumps(report)
+
+
+def test_every_installed_copy_is_shown(server):
+    site = server.add_rccl("site/lib")
+    text = server.run(DOCTOR, LD_LIBRARY_PATH=os.path.dirname(site)).stdout
+    assert f"Installed {site}, on LD_LIBRARY_PATH" in text
+    assert f"{server.root}/opt/rocm/lib/{RCCL}, under /opt/rocm" in text
+
+
+def test_wsl_needs_no_kfd(laptop):
+    laptop.write("dev/dxg")
+    laptop.write("sys/bus/pci/devices/0000:03:00.0/vendor", "0x1002\n")
+    laptop.write("sys/bus/pci/devices/0000:03:00.0/class", "0x030000\n")
+    laptop.add_rccl("opt/rocm/lib")
+    install(laptop, "hip_python", "10.0.0.0.1.2")
+    report = examine(laptop, STANDIN_GPUS=1)
+    assert (report["backend"], report["findings"]) == ("rccl", [])
 
 
 def test_kernel_settings(server):

@@ -91,6 +91,7 @@ def test_a_rank_count_against_the_launcher_s():
 
 def three_stand_in_gpus():
     variables = {"NCCL_LIBRARY": stand_in.libraries()[1], "STAND_IN_HIP_DEVICES": 3}
+    variables["STAND_IN_HIP_ARCHITECTURE"] = "gfx1201"  # whose fp8 is the host backend's
     return {**variables, "NCCL4PY_BACKEND": None, "NCCL4PY_SHARE_GPU": None}
 
 
@@ -110,10 +111,14 @@ def test_more_ranks_than_gpus():
 
 @pytest.mark.parametrize(
     ("name", "reference"),
-    [("bfloat16", "bfloat16"), ("fp8_e4m3", "float8_e4m3fn"), ("fp8_e5m2", "float8_e5m2")],
+    [
+        ("bfloat16", "bfloat16"),
+        *[("fp8_e4m3", name) for name in ("float8_e4m3fn", "float8_e4m3fnuz")],
+        *[("fp8_e5m2", name) for name in ("float8_e5m2", "float8_e5m2fnuz")],
+    ],
 )
 def test_our_encodings_are_those_of_ml_dtypes(name, reference):
-    element, dtype = ELEMENTS[name], dtype_named(reference)
+    element, dtype = ELEMENTS[name]._replace(fnuz="fnuz" in reference), dtype_named(reference)
     numbers = np.arange(-8, 9)
     assert element.encode(numbers).tobytes() == numbers.astype(dtype).tobytes()
     patterns = np.arange(256**element.size).astype(element.storage)

@@ -4,6 +4,7 @@
  *
  * STAND_IN_HIP_DEVICES       how many GPUs the machine has (2)
  * STAND_IN_HIP_ARCHITECTURE  their architecture (gfx942)
+ * STAND_IN_HIP_VERSION       the runtime's version code (ROCm 7.2.4's)
  * STAND_IN_HIP_STRICT        if set, asking about unknown memory is an error
  * HIP_VISIBLE_DEVICES        which of them this process sees, by index
  */
@@ -189,6 +190,11 @@ int hipGetLastError(void) {
     int status = last_error;
     last_error = OK;
     return status;
+}
+
+int hipRuntimeGetVersion(int *version) {
+    *version = atoi(setting("STAND_IN_HIP_VERSION", "70253211"));
+    return OK;
 }
 
 int hipGetDeviceCount(int *count) { return (*count = device_count()) ? OK : result(NO_DEVICE); }

@@ -6,10 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { OK, FIRST_BUS = 0xe0, ROCM_7_2 = 70253211, PCI_EXPRESS = 1 };
+enum { OK, FIRST_BUS = 0xe0, PCI_EXPRESS = 1 };
 
 int hipMalloc(void **out, size_t size);
 int hipFree(void *ptr);
+int hipRuntimeGetVersion(int *version);
 int hipMemGetAddressRange(void **start, size_t *size, void *ptr);
 int hipStreamCreateWithPriority(void **out, unsigned flags, int priority);
 int hipEventCreateWithFlags(void **out, unsigned flags);
@@ -37,8 +38,7 @@ static int answer64(uint64_t *out, uint64_t value) {
     return OK;
 }
 
-int hipDriverGetVersion(int *version) { return answer(version, ROCM_7_2); }
-int hipRuntimeGetVersion(int *version) { return answer(version, ROCM_7_2); }
+int hipDriverGetVersion(int *version) { return hipRuntimeGetVersion(version); }
 int hipDeviceGet(int *device, int ordinal) { return answer(device, ordinal); }
 int hipDeviceCanAccessPeer(int *can, int device, int peer) { return answer(can, 1); }
 int hipStreamIsCapturing(void *stream, int *capturing) { return answer(capturing, 0); }

@@ -56,6 +56,7 @@ def libraries() -> tuple[Path, Path]:
 @functools.cache
 def _worker(**variables):
     unset = dict.fromkeys(["NCCL4PY_BACKEND", "NCCL4PY_ALLOW_HOST_MEMORY", "NCCL4PY_CUDA_SHIM"])
+    unset["STAND_IN_HIP_DEVICES"] = None
     env = {**unset, "NCCL_LIBRARY": libraries()[1], **variables}
     return _cleanup.enter_context(start_script(f"import {__name__}; {__name__}._serve()", env=env))
 

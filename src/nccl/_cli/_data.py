@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nccl import _library, _runtime
+from nccl import _backend, _faults, _runtime
+from nccl._arrays import dlpack
+from nccl.bindings._internal.native import export_dlpack
 from nccl.bindings.nccl import DataType, RedOp
 from nccl.core import Communicator
 
@@ -18,7 +20,6 @@ OPS = {
     "min": RedOp.Min,
     "avg": RedOp.Avg,
 }
-_FIRST_VERSION_WITH_FP8 = 22005
 _REDUCERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
@@ -29,7 +30,12 @@ class Element(NamedTuple):
     code: DataType
     storage: str
     mantissa_bits: int = 0
-    emulated: bool = False
+    dlpack_code: int = 0  # of a type that NumPy lacks
+    fnuz: bool = False
+
+    @property
+    def emulated(self) -> bool:
+        return bool(self.dlpack_code)
 
     @property
     def size(self) -> int:
@@ -47,7 +53,7 @@ class Element(NamedTuple):
 
     @property
     def _bias(self) -> int:
-        return 2 ** (8 * self.size - 2 - self.mantissa_bits) - 1
+        return 2 ** (8 * self.size - 2 - self.mantissa_bits) - (not self.fnuz)
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         """Small whole numbers as stored."""
@@ -75,7 +81,8 @@ class Element(NamedTuple):
             return np.frombuffer(noise, self.storage).reshape(nranks, count).copy()
         values = np.full((nranks, count), int(op == "prod"))
         top = 2 if self.is_fp8 else 6
-        for _ in range(4 if self.is_fp8 else 3):
+        # fp8 is too coarse to add scaled values exactly, or to hold larger products.
+        for _ in range({"avg": 1, "prod": 3}.get(op, 4) if self.is_fp8 else 3):
             drawn = random.randint(1, top + 1, count)
             if self.mantissa_bits and op != "avg" and not self.is_fp8:
                 drawn *= random.choice((-1, 1), count)
@@ -95,7 +102,8 @@ class Element(NamedTuple):
         """Which elements are not the expected numbers."""
         values = self.decode(stored)
         if op == "avg" and self.mantissa_bits:  # The one inexact result: 1/nranks is rounded.
-            return ~np.isclose(values, expected, rtol=4 * 2.0**-self.mantissa_bits, atol=0)
+            rtol = min(4 * 2.0**-self.mantissa_bits, 0.25)
+            return ~np.isclose(values, expected, rtol=rtol, atol=0)
         return values != expected
 
 
@@ -111,17 +119,50 @@ ELEMENTS = {
         Element("float16", DataType.Float16, "f2", 10),
         Element("float32", DataType.Float32, "f4", 23),
         Element("float64", DataType.Float64, "f8", 52),
-        Element("bfloat16", DataType.Bfloat16, "u2", 7, emulated=True),
-        Element("fp8_e4m3", DataType.Float8e4m3, "u1", 3, emulated=True),
-        Element("fp8_e5m2", DataType.Float8e5m2, "u1", 2, emulated=True),
+        Element("bfloat16", DataType.Bfloat16, "u2", 7, dlpack_code=4),
+        Element("fp8_e4m3", DataType.Float8e4m3, "u1", 3, dlpack_code=10),
+        Element("fp8_e5m2", DataType.Float8e5m2, "u1", 2, dlpack_code=12),
     )
 }
 
 
 def available_elements() -> list[Element]:
     """The data types that the loaded library has."""
-    has_fp8 = _library.load().version_code >= _FIRST_VERSION_WITH_FP8
+    has_fp8 = _backend.get().library.version_code >= _faults.OLDEST_SUPPORTED
     return [element for element in ELEMENTS.values() if has_fp8 or not element.is_fp8]
+
+
+def in_own_encoding(element: Element) -> Element | None:
+    """The type as the library reads it on the current GPU, if that is known."""
+    if not element.is_fp8:
+        return element
+    encoding = _faults.fp8_encoding(_backend.get().current_device())
+    if encoding == "fnuz":
+        return element._replace(fnuz=True, dlpack_code=element.dlpack_code + 1)
+    return element if encoding else None
+
+
+class _Typed:
+    """Shows stored elements through DLPack, which has the types that NumPy lacks."""
+
+    def __init__(self, array: Any, element: Element) -> None:
+        self._array, self._element = array, element
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        runtime = _runtime.find()
+        if runtime is None:
+            return dlpack.CPU, 0
+        return dlpack.CUDA if runtime.nvidia else dlpack.ROCM, runtime.get_device()
+
+    def __dlpack__(self, **options: Any) -> object:
+        array, element = self._array, self._element
+        place = address(array), array.size * element.size, *self.__dlpack_device__()
+        return export_dlpack(array, *place, False, element.dlpack_code, 8 * element.size)
+
+
+def typed(array: Any, element: Element) -> Any:
+    """What `upload` gave, as the checked calls take it."""
+    return _Typed(array, element) if element.emulated else array
 
 
 class GpuArray:
@@ -144,7 +185,7 @@ class GpuArray:
 
 def upload(values: np.ndarray) -> Any:
     """A flat copy that the library accepts: on the current GPU, or a NumPy array."""
-    if _library.load().backend == "host":
+    if not _backend.get().on_gpu:
         return values.flatten()
     if not _runtime.available():
         raise RuntimeError("no HIP runtime was found beside RCCL: run `python -m nccl doctor`")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nccl import _backend, _faults
 from nccl._cli._data import OPS, Element, address, blank, download, upload
 from nccl.bindings import nccl as bindings
 from nccl.core import Communicator
@@ -95,9 +96,10 @@ class Trial:
             self._send = upload(values)
             self._recv = self._send[mine] if collective.split_send else self._send
 
+        hangs = nranks == 1 and _faults.LONE_ALLTOALL_HANGS.applies(_backend.get().current_device())
+        if hangs and name in ("alltoall", "gather", "scatter"):
+            collective = COLLECTIVES["broadcast"]
         function = collective.function
-        if name == "alltoall" and nranks == 1:
-            function = _sendrecv  # The library's own hangs with one GPU on ROCm 7.2.0.
         arguments = [address(self._send), address(self._recv), count, int(element.code)]
         if function is _sendrecv:
             arguments = [rank, nranks, *arguments]

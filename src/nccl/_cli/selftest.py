@@ -4,28 +4,31 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 import nccl.core as nccl
-from nccl import _library, _runtime
+from nccl import _backend, _faults, _library, _runtime
 from nccl._cli import _ranks
 from nccl._cli._data import (
     ELEMENTS,
     OPS,
     Element,
-    address,
     available_elements,
     blank,
     collect,
     download,
+    in_own_encoding,
+    typed,
     upload,
 )
-from nccl.bindings import nccl as bindings
 
 _COUNT = 67  # Odd, so that vectorised code also has a tail.
 _LARGE_COUNT = 600_001  # Several of the pieces that a library cuts a message into.
-_GPUS_WITH_BIAS_KERNELS = ("gfx942", "gfx950")
+_SKIPPED_TAIL_COUNT = 12_289  # One more float32 than four blocks of the one-rank kernel cover.
+_GIGABYTE_COUNT = 2**28
 _SHOWN_FAILURES = 10
 
 
@@ -54,6 +57,8 @@ def _as_rank(args: argparse.Namespace) -> int:
         # The library under test carries this too, so each rank's exit status stands by itself.
         passed = not collect(comm, checks.wrong).any() and not checks.wrong
     if rank == 0:
+        for refusal in checks.refusals:
+            print(f"Refused, for a known fault of the library: {refusal}")
         outcome = "passed" if passed else "FAILED"
         print(f"selftest {outcome}: {checks.made} checks on {nranks} rank{'s' * (nranks > 1)}")
     return 0 if passed else 1
@@ -65,11 +70,16 @@ class _Checks:
     def __init__(self, comm: nccl.Communicator) -> None:
         self.comm, self.rank, self.nranks = comm, comm.rank, comm.nranks
         self.made = self.wrong = self._seed = 0
+        self.refusals: list[str] = []
+        self._device = _backend.get().current_device()
 
     def run_all(self) -> None:
-        for element in available_elements():
-            for op in element.ops:
-                self.allreduce(element, op, _COUNT, in_place=False)
+        for element in filter(None, map(in_own_encoding, available_elements())):
+            for op in OPS:
+                with self.refusable(_faults.BFLOAT16_EXTREMES, f"{op} of {element.name}"):
+                    self.allreduce(element, op, _COUNT, in_place=False)
+            if element.is_fp8:
+                self.unaligned_sums(element)
         floats = ELEMENTS["float32"]
         for element, count, in_place in (
             (floats, _COUNT, False),
@@ -81,12 +91,28 @@ class _Checks:
             self.unrooted(element, count, in_place)
             self.ring(element, count)
         self.uneven(floats)
+        self.allreduce(floats, "avg", _SKIPPED_TAIL_COUNT, in_place=False)
         self.premultiplied_sum(floats)
-        if nccl.supports("allreduce_with_bias") and (
-            nccl.backend() == "host"
-            or _runtime.architecture(_runtime.get_device()) in _GPUS_WITH_BIAS_KERNELS
-        ):
-            self.biased_sum(floats)
+        if runtime := _runtime.find():
+            self.two_streams(floats, runtime)
+        if nccl.supports("allreduce_with_bias"):
+            self.biased_sums(floats, _SKIPPED_TAIL_COUNT)
+            with self.refusable(_faults.GROUP_SHARES_BIAS, "two biases in one group"):
+                self.biased_sums(floats, _COUNT, calls=2)
+            # Only where it has gone wrong, for it needs three gigabytes.
+            if _runtime.architecture(self._device) in _faults.LARGE_BIAS_WRONG.gpus:
+                with self.refusable(_faults.LARGE_BIAS_WRONG, "a bias of 1 GiB"):
+                    self.biased_sums(floats, _GIGABYTE_COUNT)
+
+    @contextmanager
+    def refusable(self, fault: _faults.Fault, what: str) -> Iterator[None]:
+        """Where the library has the fault, a refusal is as good as the right answer."""
+        try:
+            yield
+        except nccl.NcclInvalid:
+            if not fault.applies(self._device):
+                raise
+            self.refusals.append(what)
 
     def inputs(self, element: Element, count: int, op: str = "sum") -> np.ndarray:
         self._seed += 1
@@ -115,13 +141,35 @@ class _Checks:
         rows = self.inputs(element, count, op)
         send = upload(rows[self.rank])
         recv = send if in_place else upload(blank(count, element.storage))
-        if element.emulated:  # No array of NumPy's own can say that it holds these.
-            bindings.all_reduce(
-                address(send), address(recv), count, element.code, OPS[op], self.comm.ptr, 0
-            )
-        else:
-            self.comm.allreduce(send, recv, nccl.NcclRedOp(OPS[op]))
+        self.comm.allreduce(typed(send, element), typed(recv, element), nccl.NcclRedOp(OPS[op]))
         self.expect(f"allreduce ({op})", element, recv, element.reduce(op, rows), op)
+
+    def unaligned_sums(self, element: Element) -> None:
+        """Sums of an odd size, from buffers that start at another offset on each rank."""
+        rows, skip = self.inputs(element, _COUNT * self.nranks), self.rank % 3
+        padding = blank(skip, element.storage)
+        send = typed(upload(np.concatenate([padding, rows[self.rank]]))[skip:], element)
+        total = element.reduce("sum", rows)
+
+        recv = upload(blank(skip + _COUNT, element.storage))[skip:]
+        self.comm.reduce_scatter(send, typed(recv, element), nccl.SUM)
+        self.expect("reduce_scatter", element, recv, total.reshape(-1, _COUNT)[self.rank])
+
+        recv = upload(blank(total.size, element.storage))
+        with nccl.group():
+            self.comm.reduce(send, typed(recv, element), nccl.SUM, 0)
+        self.expect("reduce in a group", element, recv, None if self.rank else total)
+
+    def two_streams(self, element: Element, runtime: _runtime.Runtime) -> None:
+        """A call on the null stream, and at once one on a stream that does not wait for that."""
+        streams = 0, runtime.create_stream()
+        inputs = [self.inputs(element, _COUNT) for _ in streams]
+        buffers = [upload(rows[self.rank]) for rows in inputs]
+        for buffer, stream in zip(buffers, streams, strict=True):
+            self.comm.allreduce(buffer, buffer, nccl.SUM, stream)
+        for buffer, stream, rows in zip(buffers, streams, inputs, strict=True):
+            self.comm.synchronize(stream)
+            self.expect("allreduce on two streams", element, buffer, element.reduce("sum", rows))
 
     def _spreading(self, row: np.ndarray, in_place: bool) -> tuple:
         """Send and receive buffers for a call that leaves each rank one block of `row`."""
@@ -210,17 +258,24 @@ class _Checks:
         self.expect("allgatherv", element, recv, joined)
 
     def premultiplied_sum(self, element: Element) -> None:
-        rows = self.inputs(element, _COUNT)
+        rows = self.inputs(element, _SKIPPED_TAIL_COUNT)
         weights = np.arange(self.nranks) % 3 + 2
-        send, recv = upload(rows[self.rank]), upload(blank(_COUNT, element.storage))
+        send, recv = upload(rows[self.rank]), upload(blank(rows.shape[1], element.storage))
         op = self.comm.create_pre_mul_sum(float(weights[self.rank]), nccl.FLOAT32)
         self.comm.allreduce(send, recv, op)
         self.expect("a pre-multiplied sum", element, recv, (weights[:, None] * rows).sum(axis=0))
         op.close()
 
-    def biased_sum(self, element: Element) -> None:
-        rows, bias = self.inputs(element, _COUNT), np.arange(_COUNT, dtype=element.storage)
-        send, recv = upload(rows[self.rank]), upload(blank(_COUNT, element.storage))
-        uploaded_bias = upload(bias)
-        self.comm.allreduce_with_bias(send, recv, uploaded_bias, nccl.SUM)
-        self.expect("allreduce_with_bias", element, recv, element.reduce("sum", rows) + bias)
+    def biased_sums(self, element: Element, count: int, calls: int = 1) -> None:
+        """In one group, each with a bias of its own. The values repeat, so any count is cheap."""
+        rows = self.inputs(element, _COUNT)
+        biases = np.arange(1, calls * _COUNT + 1, dtype=element.storage).reshape(calls, -1)
+        send = upload(np.resize(rows[self.rank], count))
+        results = [upload(blank(count, element.storage)) for _ in biases]
+        uploaded = [upload(np.resize(bias, count)) for bias in biases]
+        with nccl.group():
+            for recv, bias in zip(results, uploaded, strict=True):
+                self.comm.allreduce_with_bias(send, recv, bias, nccl.SUM)
+        for recv, bias in zip(results, biases, strict=True):
+            expected = np.resize(element.reduce("sum", rows) + bias, count)
+            self.expect("allreduce_with_bias", element, recv, expected)

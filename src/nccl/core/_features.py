@@ -1,8 +1,8 @@
-"""What the loaded library can do, decided by the symbols that it has."""
+"""What the loaded library can do, by the symbols that it has and its known faults."""
 
 from __future__ import annotations
 
-from nccl import _library
+from nccl import _backend, _faults, _library
 from nccl._errors import WrongValue
 from nccl.bindings._internal import symbols
 
@@ -39,9 +39,17 @@ def features() -> dict[str, bool]:
 
 
 def supports(name: str) -> bool:
-    """Whether the loaded library has a feature: a key of `features()`, or a C function's name."""
+    """Whether the loaded library has a feature on the current GPU.
+
+    `name` is a key of `features()`, or a C function's name.
+    """
     if not isinstance(name, str) or not (name in FEATURES or name.startswith("nccl")):
         raise WrongValue(
             f"{name!r} is not a feature: pass a C function's name, or one of {', '.join(FEATURES)}."
         )
-    return bool(symbols.find(FEATURES.get(name, name)))
+    function = FEATURES.get(name, name)
+    if not symbols.find(function):
+        return False
+    if function == FEATURES["allreduce_with_bias"]:
+        return not _faults.lacks_bias_kernels(_backend.get().current_device())
+    return True

@@ -7,18 +7,16 @@ import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nccl import _faults
 from nccl._cli.doctor.probe import Probe, probe
 from nccl._library import places
 
-#: These choose GPUs. The first is applied first, and the others index what it leaves.
-FILTERS = (
-    "ROCR_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "CUDA_VISIBLE_DEVICES",
-    "GPU_DEVICE_ORDINAL",
-)
+#: These choose GPUs. The first is applied first. HIP reads the third only if the second is unset,
+#: and leaves GPU_DEVICE_ORDINAL to OpenCL.
+FILTERS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _LIBRARY_PREFIXES = ("NCCL_", "RCCL_")
 _PREFIXES = (*_LIBRARY_PREFIXES, "NCCL4PY_", "HSA_", "ROCM_PATH", "HIP_PATH", *FILTERS)
+_PREFIXES += ("GPU_DEVICE_ORDINAL",)
 # People paste the report into bug trackers.
 _SECRET_WORDS = {"PSK", "KEY", "SECRET", "TOKEN", "PASSWORD"}
 
@@ -39,6 +37,7 @@ RELEASES = {
     (7, 2): Release("7.2", 22707),
     (7, 15): Release("10.0", 23004),
 }
+_HIP_OF_7_11 = 70253150  # which calls itself 7.2
 
 
 @dataclass
@@ -78,7 +77,20 @@ class Facts:
 
     @property
     def release(self) -> Release | None:
-        return RELEASES.get(self.hip) if self.hip else None
+        if not self.hip or self.probe.hip_version == _HIP_OF_7_11:
+            return None
+        return RELEASES.get(self.hip)
+
+    def stack(self, architecture: str) -> _faults.Stack:
+        return _faults.Stack(
+            self.probe.version_code or 0, architecture, self.probe.hip_version or 0
+        )
+
+    @property
+    def known_faults(self) -> list[_faults.Fault]:
+        """The rows of the table that apply to any GPU that the runtime sees."""
+        stacks = [self.stack(each) for each in self.probe.architectures if each or not self.hip]
+        return [fault for fault in _faults.TABLE if any(map(fault.affects, stacks))]
 
 
 def gather() -> Facts:

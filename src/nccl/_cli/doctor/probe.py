@@ -15,10 +15,11 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from nccl import _library
-from nccl._errors import NotSupportedError
+from nccl._errors import FunctionNotFoundError, NCCLError, NotSupportedError
 
+_PAGEABLE_MEMORY_ACCESS = 65  # a hipDeviceAttribute_t
 # Seconds. RCCL is a file of hundreds of megabytes, and may be on a slow network file system.
-PATIENCE = 90.0
+PATIENCE = 120.0
 
 
 @dataclass
@@ -41,6 +42,13 @@ class Probe:
     hip_path: str | None = None
     hip_version: int | None = None
     device_count: int | None = None
+    architectures: list[str] = field(default_factory=list)
+    installed_copies: list[tuple[str, str]] = field(default_factory=list)
+    #: Whether the GPU can reach any memory of the process, if the runtime says.
+    reaches_host_memory: bool | None = None
+    started: bool = False
+    #: The library's error, if it would not start a communicator.
+    start_error: str | None = None
 
 
 def probe() -> Probe:
@@ -101,6 +109,7 @@ def _child(writer: Connection) -> None:
 
 def _examine(tell: Callable[..., None]) -> None:
     tell(step="loading the library")
+    tell(installed_copies=_library.installed_copies())
     library = _library.load(_Trace(tell))
     tell(
         backend=library.backend,
@@ -109,18 +118,37 @@ def _examine(tell: Callable[..., None]) -> None:
         version_code=library.version_code,
         rccl_copies=_library.mapped("librccl"),
         hip_copies=_library.mapped("libamdhip64"),
-        step="listing the library's features",
+        step="starting the GPU runtime",
     )
-    from nccl import _runtime
+    from nccl import _faults, _runtime
     from nccl.core import features
 
-    tell(features=features(), step="starting the GPU runtime")
-    if library.backend != "host":
-        if address := library.address("hipRuntimeGetVersion"):
-            tell(hip_path=_library.path_of(address))
-            version = ctypes.c_int()
-            if ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(address)(ctypes.byref(version)) == 0:
-                tell(hip_version=version.value)
-        if _runtime.available():
-            tell(device_count=_runtime.device_count())
+    if address := library.address("hipRuntimeGetVersion"):
+        tell(hip_path=_library.path_of(address), hip_version=_faults.hip_version() or None)
+    gpus = _runtime.device_count() if _runtime.available() else None
+    tell(device_count=gpus, architectures=list(map(_runtime.architecture, range(gpus or 0))))
+    if gpus and (address := library.address("hipDeviceGetAttribute")):
+        ask = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int)(address)
+        if ask(ctypes.byref(answer := ctypes.c_int()), _PAGEABLE_MEMORY_ACCESS, 0) == 0:
+            tell(reaches_host_memory=bool(answer.value))
+    tell(features=features(), step="starting a communicator")
+    if gpus != 0:
+        _start_communicator(tell)
     tell(step="done")
+
+
+def _start_communicator(tell: Callable[..., None]) -> None:
+    from nccl import bindings
+
+    # This one stands alone: it must not take a job's address, nor return before it has started.
+    for name in ("NCCL_COMM_ID", "NCCL_COMM_BLOCKING"):
+        os.environ.pop(name, None)
+    try:
+        bindings.comm_destroy(bindings.comm_init_rank(1, bindings.get_unique_id(), 0))
+    except NCCLError as error:
+        headline, *details = str(error).splitlines()
+        tell(start_error=" ".join([f"{headline}.", *details[:1]]))
+    except FunctionNotFoundError:
+        pass
+    else:
+        tell(started=True)

@@ -39,8 +39,15 @@ def as_data(facts: Facts, findings: list[Finding]) -> dict[str, Any]:
             "hip_python": facts.hip_python,
         },
         "versions_agree": facts.release and not software.mismatches(facts),
+        "installed": [{"path": path, "place": place} for path, place in probe.installed_copies],
+        "communicator_started": probe.started,
+        "known_faults": [
+            {name: getattr(fault, name) for name in ("name", "symptom", "handling", "report")}
+            for fault in facts.known_faults
+        ],
         "hip_runtimes": probe.hip_copies,
         "gpus": [dataclasses.asdict(gpu) for gpu in facts.gpus],
+        "architectures": sorted(filter(None, set(probe.architectures))),
         "visible_gpus": probe.device_count,
         "features": probe.features,
         "settings": {name: dataclasses.asdict(each) for name, each in facts.settings.items()},
@@ -50,17 +57,21 @@ def as_data(facts: Facts, findings: list[Finding]) -> dict[str, Any]:
 
 def as_text(report: dict[str, Any]) -> str:
     features = report["features"]
+    installed = ["{path}, {place}".format(**copy) for copy in report["installed"]]
     rows = [
         ("Backend", [report["backend"] or "none"]),
         ("Library", [report["library"]]),
         ("Why", [report["reason"]]),
         ("Tried", list(_tried(report["tried"]))),
+        ("Installed", installed if len(installed) > 1 else []),
         ("Versions", _versions(report)),
         ("HIP from", report["hip_runtimes"]),
         ("GPUs", _gpus(report)),
         ("Has", [", ".join(name for name in features if features[name])]),
         ("Lacks", [", ".join(name for name in features if not features[name])]),
         ("Settings", [", ".join(_setting(*item) for item in report["settings"].items())]),
+        ("Started", ["a communicator of one rank" * report["communicator_started"]]),
+        ("Known", ["{name}: {symptom} {handling}".format(**row) for row in report["known_faults"]]),
     ]
     lines = [line for label, values in rows for line in _row(label, values)] + [""]
     for finding in report["findings"]:
@@ -122,7 +133,9 @@ def _gpus(report: dict[str, Any]) -> list[str]:
         f"{gpu['name'] or 'AMD GPU'} ({gpu['architecture']}, firmware {gpu['firmware']})"
         for gpu in report["gpus"]
     )
-    lines = [f"{count} x {kind}" for kind, count in kinds.items()] or ["no AMD GPU"]
+    lines = [f"{count} x {kind}" for kind, count in kinds.items()]
+    # Under WSL there is no driver to list them.
+    lines = lines or [", ".join(report["architectures"]) or "no AMD GPU"]
     if report["visible_gpus"] is not None:
         lines[-1] += f"; the runtime sees {report['visible_gpus']}"
     return lines

@@ -6,11 +6,10 @@ import os
 import shlex
 from collections.abc import Iterator
 
+from nccl import _faults
 from nccl._cli.doctor.facts import Facts, dotted_hip, dotted_rccl
 from nccl._cli.doctor.findings import Finding
 from nccl._library import places
-
-_OLDEST_RCCL = 22005
 
 
 def check(facts: Facts) -> Iterator[Finding]:
@@ -39,7 +38,8 @@ def mismatches(facts: Facts) -> list[Finding]:
     elif facts.rocm and not f"{facts.rocm}.".startswith(f"{release.rocm}."):
         message = f"{hip}, but RCCL is from an installation of ROCm {facts.rocm}."
         found.append(Finding("warning", "rocm-version", message, one_installation))
-    if facts.hip_python and not facts.hip_python.startswith(f"{release.rocm}."):
+    # hip-python 10 looks each function up when it is called, so it serves older releases too.
+    if facts.hip_python and not facts.hip_python.startswith((f"{release.rocm}.", "10.")):
         message = f"{hip}, but hip-python is {facts.hip_python}."
         remedy = f"pip install 'hip-python=={release.rocm}.*'"
         found.append(Finding("warning", "hip-python-version", message, remedy))
@@ -61,6 +61,13 @@ def _loading(facts: Facts) -> Iterator[Finding]:
             f"{path} {probe.failure} while {probe.step}.",
             "reinstall it, or name another copy with NCCL_LIBRARY; AMD_LOG_LEVEL=3 and "
             "LD_DEBUG=libs show how far it gets",
+        )
+    elif probe.start_error:
+        yield Finding(
+            "fault",
+            "communicator",
+            f"The library would not start a communicator of one rank: {probe.start_error}",
+            "mend what the other findings name; NCCL_DEBUG=INFO shows how far it gets",
         )
     elif probe.backend == "host" and facts.gpus and not _chosen_by_hand(facts):
         yield Finding(
@@ -110,7 +117,7 @@ def _second_copies(facts: Facts) -> Iterator[Finding]:
 
 def _versions(facts: Facts) -> Iterator[Finding]:
     code = facts.probe.version_code
-    if code and code < _OLDEST_RCCL:
+    if code and code < _faults.OLDEST_SUPPORTED:
         message = f"RCCL {dotted_rccl(code)} is older than any that nccl4py supports."
         yield Finding("warning", "old-rccl", message, "install ROCm 6.2 or later")
     yield from mismatches(facts)

@@ -9,22 +9,19 @@ import resource
 import shlex
 from collections.abc import Iterator
 
+from nccl import _faults, _settings
 from nccl._cli.doctor.facts import FILTERS, Facts, machine_text
 from nccl._cli.doctor.findings import Finding
 from nccl._errors import NcclInvalid
-from nccl._library.places import entries, on_machine
-from nccl._settings import default_timeout
+from nccl._library.places import entries, on_machine, under_wsl
 
 _CONTAINER_DEVICES = "start the container with --device /dev/kfd --device /dev/dri"
 _SHM_WANTED = 2**30
-# From this HIP version and these MEC firmware versions on, reclaiming scratch memory is harmless.
-_SCRATCH_SAFE_HIP = 60443484
-_SCRATCH_SAFE_FIRMWARE = {"gfx942": 177, "gfx950": 24}
 _DEBUG_LEVELS = ("NONE", "VERSION", "WARN", "ERROR", "INFO", "ABORT", "TRACE")
 
 
 def check(facts: Facts) -> Iterator[Finding]:
-    yield from _timeout()
+    yield from _own_settings(facts)
     yield from _driver(facts)
     yield from _shared_memory(facts)
     if facts.probe.backend == "host":
@@ -42,15 +39,32 @@ def check(facts: Facts) -> Iterator[Finding]:
         yield from _variables(facts)
 
 
-def _timeout() -> Iterator[Finding]:
-    try:
-        default_timeout()
-    except NcclInvalid as error:
-        yield Finding("fault", "timeout", error.msg, "unset NCCL4PY_TIMEOUT")
+def _own_settings(facts: Facts) -> Iterator[Finding]:
+    for name, read in _settings.READERS.items():
+        try:
+            read()
+        except NcclInvalid as error:
+            if name == "NCCL4PY_TIMEOUT":
+                yield Finding("fault", "timeout", error.msg, f"unset {name}")
+            elif name != "NCCL4PY_BACKEND":  # which the search for the library reports
+                yield Finding("fault", "setting", error.msg, f"unset {name}")
+        else:
+            if read is _settings.host_memory_allowed and read():
+                yield from _host_memory(facts)
+
+
+def _host_memory(facts: Facts) -> Iterator[Finding]:
+    if facts.probe.reaches_host_memory is False:
+        yield Finding(
+            "warning",
+            "host-memory",
+            "NCCL4PY_ALLOW_HOST_MEMORY lets CPU arrays through, but this GPU cannot reach them.",
+            "export HSA_XNACK=1, if the GPU has XNACK; or unset NCCL4PY_ALLOW_HOST_MEMORY",
+        )
 
 
 def _driver(facts: Facts) -> Iterator[Finding]:
-    if os.path.exists(on_machine("/dev/kfd")):
+    if os.path.exists(on_machine("/dev/kfd")) or under_wsl():
         return
     for address in entries(on_machine("/sys/bus/pci/devices")):
         device = f"/sys/bus/pci/devices/{address}"
@@ -93,29 +107,48 @@ def _device_files(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def _visible_devices(facts: Facts, *, explained: bool) -> Iterator[Finding]:
-    left = len(facts.gpus)
-    uuids = [gpu.uuid for gpu in facts.gpus if gpu.uuid]
-    filters = [name for name in FILTERS if name in facts.settings]
-    for name in filters if facts.gpus else ():
-        chosen = [item.strip() for item in facts.settings[name].value.split(",") if item.strip()]
-        unknown = [
-            item
-            for item in chosen
-            if not (item.isdecimal() and int(item) < left)
-            and not (item.startswith("GPU-") and any(uuid.startswith(item) for uuid in uuids))
+def _usable_prefix(items: list[str], uuids: list[str], lenient: bool) -> list[str]:
+    """The UUIDs of the GPUs that the items choose. The runtimes stop at the first bad item."""
+    chosen = []
+    for item in items:
+        # HSA takes spaces and either case, and HIP neither.
+        name = item.strip().upper() if lenient else item
+        names = [uuid.upper() if lenient else uuid for uuid in uuids]
+        matches = [
+            uuids[index]
+            for index, uuid in enumerate(names)
+            if name == str(index) or (name.startswith("GPU-") and uuid.startswith(name))
         ]
-        if unknown:
-            filtered = name != FILTERS[0] and FILTERS[0] in filters
-            among = f"{left} that {FILTERS[0]} leaves" if filtered else f"machine's {left}"
+        if not matches:
+            break
+        chosen.append(matches[0])
+    return chosen
+
+
+def _visible_devices(facts: Facts, *, explained: bool) -> Iterator[Finding]:
+    hsa, hip, cuda = FILTERS
+    filters = [name for name in FILTERS if name in facts.settings]
+    ignored = ["GPU_DEVICE_ORDINAL"] * ("GPU_DEVICE_ORDINAL" in facts.settings)
+    if hip in filters and cuda in filters:
+        filters.remove(cuda)
+        ignored += [cuda] * (facts.setting(cuda) != facts.setting(hip))
+    for name in ignored:
+        message = f"{name} chooses no GPU here: HIP goes by {hip}."
+        yield Finding("note", "ignored-devices", message, f"unset {name}")
+    left = [gpu.uuid or "" for gpu in facts.gpus]
+    among = f"machine's {len(left)}"
+    for name in filters if facts.gpus else ():
+        items = facts.settings[name].value.rstrip(",").split(",")
+        left = _usable_prefix(items, left, lenient=name == hsa)
+        if unusable := ",".join(items[len(left) :]):
             yield Finding(
                 "warning",
                 "visible-devices",
-                f"{name} names {', '.join(unknown)}, but GPUs count from 0 among the {among}.",
+                f"{name} names {unusable}, which is ignored: the list ends at its first item that "
+                f"is no GPU's number or UUID, and GPUs count from 0 among the {among}.",
                 f"unset {name}",
             )
-        if name == FILTERS[0]:
-            left = len(chosen) - len(unknown)
+        among = f"{len(left)} that {hsa} leaves"
     if facts.probe.device_count == 0 and not explained:
         if filters:
             remedy = f"unset {' '.join(filters)}"
@@ -145,21 +178,17 @@ def _kernel() -> Iterator[Finding]:
 
 
 def _scratch_reclaim(facts: Facts) -> Iterator[Finding]:
-    probe, hip = facts.probe, facts.hip
-    if facts.setting("HSA_NO_SCRATCH_RECLAIM") == "1" or not (hip and probe.hip_version):
+    if facts.setting("HSA_NO_SCRATCH_RECLAIM") == "1" or not facts.hip:
         return
-    new_rccl_on_old_hip = (probe.version_code or 0) >= 22600 and hip < (6, 4)
     for gpu in facts.gpus:
-        firmware = _SCRATCH_SAFE_FIRMWARE.get(gpu.architecture)
-        too_old = firmware and (
-            probe.hip_version < _SCRATCH_SAFE_HIP or (gpu.firmware or 0) < firmware
-        )
-        if too_old or new_rccl_on_old_hip or (gpu.architecture == "gfx90a" and hip >= (7, 13)):
+        if _faults.wants_scratch_kept(facts.stack(gpu.architecture), gpu.firmware or 0):
+            required = _faults.SCRATCH_SETTING_REQUIRED.affects(facts.stack(gpu.architecture))
+            refused = required and facts.probe.start_error
             yield Finding(
-                "warning",
+                "fault" if refused else "warning",
                 "scratch-reclaim",
-                f"RCCL loses speed on {gpu.architecture} with this HIP and firmware "
-                f"{gpu.firmware} unless scratch memory is kept.",
+                f"RCCL {'will not start' if refused else 'loses speed'} on {gpu.architecture} "
+                f"with this HIP and firmware {gpu.firmware} unless scratch memory is kept.",
                 "export HSA_NO_SCRATCH_RECLAIM=1, before the program starts",
             )
             return
@@ -249,7 +278,8 @@ def _interface(facts: Facts) -> Iterator[Finding]:
 
 
 def _variables(facts: Facts) -> Iterator[Finding]:
-    if (facts.probe.version_code or 0) // 100 == 222 and facts.setting("RCCL_MSCCL_ENABLE") != "0":
+    crashes = facts.probe.version_code in _faults.SPLIT_WITH_MSCCL.versions
+    if crashes and facts.setting("RCCL_MSCCL_ENABLE") != "0":
         message = "In ROCm 6.4, splitting a communicator can crash while MSCCL is on."
         yield Finding("warning", "msccl", message, "export RCCL_MSCCL_ENABLE=0")
     level = facts.setting("NCCL_DEBUG")

@@ -42,16 +42,17 @@ cdef void delete_if_unused(PyObject* capsule) noexcept:
 
 
 def export_dlpack(
-    owner, intptr_t ptr, int64_t nbytes, int device_type, int device_id, bint versioned
+    owner, intptr_t ptr, int64_t nbytes, int device_type, int device_id, bint versioned,
+    int code=0, int bits=8,
 ):
-    """A capsule that shows memory as a flat int8 array and keeps `owner` alive."""
+    """A capsule that shows memory as a flat array, by default of int8, and keeps `owner` alive."""
     cdef Export* export = <Export*>calloc(1, sizeof(Export))
     cdef dlpack.Tensor* tensor
     if export == NULL:
         raise MemoryError
     Py_INCREF(owner)
     export.owner = <PyObject*>owner
-    export.length = nbytes
+    export.length = nbytes * 8 // bits
     export.stride = 1
     if versioned:
         export.managed.versioned.major = 1
@@ -64,7 +65,7 @@ def export_dlpack(
     tensor.device_type = device_type
     tensor.device_id = device_id
     tensor.ndim = 1
-    tensor.bits = 8
+    tensor.code, tensor.bits = code, bits
     tensor.lanes = 1
     tensor.shape = &export.length
     tensor.strides = &export.stride

@@ -14,7 +14,14 @@ def is_interrupting() -> bool: ...
 def mark_supervised() -> None: ...
 def address(memory: object) -> int: ...
 def export_dlpack(
-    owner: object, ptr: int, nbytes: int, device_type: int, device_id: int, versioned: bool
+    owner: object,
+    ptr: int,
+    nbytes: int,
+    device_type: int,
+    device_id: int,
+    versioned: bool,
+    code: int = 0,
+    bits: int = 8,
 ) -> object: ...
 def read_dlpack(
     capsule: object,

@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import ctypes
+import os
 
 from nccl import _library
 from nccl._errors import FunctionNotFoundError, LibraryTimeoutError, NCCLError
 
-_TIMEOUT = 8
+_RUNTIME_ERROR, _SYSTEM_ERROR, _TIMEOUT = 1, 2, 8
 # RCCL up to ROCm 7.2 has only these spellings, and later releases mean to drop them.
 _OLDER_SPELLINGS = {"ncclAlltoAll": "ncclAllToAll", "ncclAlltoAllv": "ncclAllToAllv"}
+
+# How the warnings begin that RCCL gives and then goes on. None is the cause of a failure.
+_ADVICE = (
+    'Missing "',
+    "NUMA auto balancing",
+    "HSA_NO_SCRATCH_RECLAIM",
+    "Failed to find ROCm runtime",
+    "Failed to load ROCr",
+    "DMA_BUF Support",
+    "MSCCL++: ",
+    "NCCL_WORK_FIFO_BYTES",
+)
 
 # The library's last message when we last looked, and the failure that it explained.
 _seen: tuple[str, tuple[int, str] | None] = ("", None)
@@ -54,7 +67,8 @@ def _last_message() -> str:
     if not address:
         return ""
     message = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p)(address)(None)
-    return (message or b"").decode(errors="replace").strip()
+    text = (message or b"").decode(errors="replace").strip()
+    return "" if text.startswith(_ADVICE) else text
 
 
 def forget_last_message() -> None:
@@ -76,8 +90,30 @@ def _fresh_message(status: int, action: str) -> str:
     return message
 
 
+def _likely_cause(status: int, action: str) -> str:
+    """For a refusal that RCCL prints, but leaves no message about."""
+    from nccl import _backend, _faults
+
+    if (
+        status == _SYSTEM_ERROR
+        and action.startswith(("ncclGetUniqueId", "ncclCommInit"))
+        and os.environ.get("HSA_NO_SCRATCH_RECLAIM") != "1"
+        and _faults.SCRATCH_SETTING_REQUIRED.applies(_backend.get().current_device())
+    ):
+        return (
+            "the library gave no cause. With older GPU firmware, this RCCL starts only if "
+            "HSA_NO_SCRATCH_RECLAIM=1 is set before the program starts"
+        )
+    return ""
+
+
 def error(status: int, action: str, cause: str | None = None) -> NCCLError:
     """The exception for a failed call, which must be this thread's latest."""
-    cause = _fresh_message(status, action) if cause is None else cause
-    detail = f"{action}: {cause}" if cause else f"{action} failed. NCCL_DEBUG=WARN shows why."
+    if status == _RUNTIME_ERROR and (take_error := find("hipGetLastError")):
+        # HIP keeps a failure until it is asked, and torch would blame its own next kernel.
+        ctypes.CFUNCTYPE(ctypes.c_int)(take_error)()
+    if cause is None:
+        cause = _fresh_message(status, action) or _likely_cause(status, action)
+    failure = action if action.endswith("failed") else f"{action} failed"
+    detail = f"{action}: {cause}" if cause else f"{failure}. NCCL_DEBUG=WARN shows why."
     return (LibraryTimeoutError if status == _TIMEOUT else NCCLError)(status, detail)
