@@ -64,7 +64,7 @@ setup(
         cython_extension("nccl.bindings._internal.native"),
         cython_extension("nccl.bindings._internal.calls"),
         cython_extension("nccl.bindings.cynccl"),
-        cython_extension("nccl.core._compiled.base"),
+        cython_extension("nccl.core._calls.engine"),
         Extension(
             HOST_MODULE,
             sorted(glob("src/host/*.c")),

@@ -123,12 +123,16 @@ def read_functions(source: str) -> list[Function]:
     return functions
 
 
+def look_up(name: str) -> list[str]:
+    return [f"if _{name} == NULL:", f'    _{name} = native.resolve("{name}")']
+
+
 def c_stub(function: Function) -> str:
     name, parameters = function.name, function.parameters
     declared = ", ".join(f"{each.ctype} {each.name}" for each in parameters)
     pointer = f"{function.result} (*)({', '.join(each.ctype for each in parameters)})"
     call = f"(<{pointer} noexcept nogil>_{name})({', '.join(each.name for each in parameters)})"
-    body = [f"global _{name}", f"if _{name} == NULL:", f'    _{name} = native.resolve("{name}")']
+    body = [f"global _{name}", *look_up(name)]
     if function.takes("cudaStream_t"):
         body += ["if comm == NULL:", "    return <ncclResult_t>native.refuse_null_comm()"]
     if function.takes("cudaStream_t") or name.endswith(("Deregister", "Destroy")):
@@ -136,6 +140,8 @@ def c_stub(function: Function) -> str:
     if function.result != "ncclResult_t":
         body += [call if function.result == "void" else f"return {call}"]
     elif name == "ncclGroupStart":
+        # Looking a function up runs Python, so an interrupt could keep a group from ending.
+        body += ["global _ncclGroupEnd", *look_up("ncclGroupEnd")]
         body += [f"return <ncclResult_t>native.group_started({call})"]
     elif name.startswith("ncclGroup"):
         body += ["native.group_ending()", f"return <ncclResult_t>native.group_ended({call})"]

@@ -27,6 +27,8 @@ _STATUSES = {
     7: ("InProgress", "operation in progress", "Poll get_async_error() until it has finished."),
     8: ("Timeout", "timeout", "Check that every rank is running, or allow more time."),
 }
+# A message in which a sentence starts like this has its own advice.
+_REMEDIES = ("Abort", "Check", "Destroy", "Make", "Pass", "Put", "Raise", "Start", "Use")
 _UNKNOWN_STATUS = ("Unknown", "unknown result code", _SEE_LOG)
 
 
@@ -54,18 +56,43 @@ class Closed(NcclInvalid, RuntimeError):
     """A use of something that has been closed."""
 
 
+class RanksDiffer(NcclInvalid):
+    """A collective that the ranks were about to make differently, found by NCCL4PY_CHECK."""
+
+
 class NCCLError(Exception):
-    """A failure that the library reported; `status` is its result code."""
+    """A failure that the library reported; `status` is its result code.
+
+    From a communicator, `comm_name` and `rank` say where. `peer` is the rank that died, left or
+    was late, if the library names one. Each is otherwise None.
+    """
+
+    comm_name: str | None = None
+    rank: int | None = None
+    peer: int | None = None
 
     def __init__(self, status: int, detail: str = "") -> None:
         self.status = int(status)
         self._detail = detail
         name, meaning, advice = _STATUSES.get(self.status, _UNKNOWN_STATUS)
         headline = f"{name} ({self.status}): {meaning}"
-        super().__init__(f"{headline}\n{detail}\n{advice}" if detail else headline)
+        has_remedy = any(f". {verb} " in detail for verb in _REMEDIES)
+        if has_remedy or (advice is _SEE_LOG and "NCCL_DEBUG" in detail):
+            advice = ""
+        super().__init__(f"{headline}\n{detail}\n{advice}".rstrip() if detail else headline)
 
-    def __reduce__(self) -> tuple[type[NCCLError], tuple[int, str]]:
-        return type(self), (self.status, self._detail)
+    def located(self, comm_name: str, rank: int, sentence: str) -> NCCLError:
+        """The same failure, with the place where it was met."""
+        import re
+
+        error = type(self)(self.status, f"{self._detail}\n{sentence}".lstrip())
+        error.comm_name, error.rank = comm_name, rank if rank >= 0 else None
+        if named := re.search(r"rank (\d+) \(pid|waiting for ranks? (\d+)", self._detail):
+            error.peer = int(named[1] or named[2])
+        return error
+
+    def __reduce__(self) -> tuple[type[NCCLError], tuple[int, str], dict[str, object]]:
+        return type(self), (self.status, self._detail), vars(self)
 
 
 class LibraryTimeoutError(NCCLError, TimeoutError):

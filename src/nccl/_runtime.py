@@ -84,6 +84,11 @@ class Runtime:
     def _function(self, name: str) -> Any:
         return getattr(self._handle, self._prefix + name)
 
+    def address(self, name: str) -> int:
+        """Where a function is, for compiled callers; 0 if the runtime lacks it."""
+        function = getattr(self._handle, self._prefix + name, None)
+        return ctypes.cast(function, c_void_p).value or 0  # pyright: ignore[reportArgumentType]
+
     def _call(self, name: str, *args: Any, accept: tuple[int, ...] = ()) -> int:
         return self.check(self._prefix + name, self._function(name)(*args), accept)
 

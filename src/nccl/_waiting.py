@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import _thread
 import math
 import sys
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,12 +13,11 @@ from numbers import Real
 
 from nccl._errors import WrongValue
 from nccl._settings import default_timeout
-from nccl.bindings._internal import native
 
 _SPIN_SECONDS = 0.001
 _LONGEST_PAUSE = 0.02
 
-_this_thread = threading.local()
+_this_thread = _thread._local()
 
 
 def resolve_timeout(timeout: float | None) -> float | None:
@@ -61,22 +60,28 @@ def wait_until(
 
 
 class Background:
-    """A function running on a thread that never delays the interpreter's exit."""
+    """A function running on a thread that never delays the interpreter's exit.
+
+    Starting it and waiting for it take no lock that an interrupted caller could be holding, as
+    the threading module's do.
+    """
 
     def __init__(self, function: Callable[[], object]) -> None:
         self.error: BaseException | None = None
+        self.done = False
         self._function = function
-        self._done = threading.Event()
+        self._running = _thread.allocate_lock()
+        self._running.acquire()
 
-    def start(self) -> None:
+    def start(self, or_here: bool = True) -> bool:
+        """Whether a thread could start. None can while the interpreter shuts down."""
         try:
-            threading.Thread(target=self._run_supervised, name="nccl4py", daemon=True).start()
-        except RuntimeError:  # no thread can start while the interpreter shuts down
-            self._run()
-
-    def _run_supervised(self) -> None:
-        native.mark_supervised()
-        self._run()
+            _thread.start_new_thread(self._run, ())
+        except RuntimeError:
+            if or_here:
+                self._run()
+            return False
+        return True
 
     def _run(self) -> None:
         try:
@@ -84,11 +89,15 @@ class Background:
         except BaseException as error:
             self.error = error
         finally:
-            self._done.set()
+            self._function = bool  # let go of what it refers to
+            self.done = True
+            self._running.release()
 
     def wait(self, seconds: float | None) -> bool:
         """Whether the function ended within `seconds`."""
-        return wait_until(self._done.is_set, seconds, lambda _: self._done.wait(_LONGEST_PAUSE))
+        return wait_until(
+            lambda: self.done, seconds, lambda _: self._running.acquire(timeout=_LONGEST_PAUSE)
+        )
 
 
 def expiry(seconds: float | None, awaited: str, fate: str = "has been aborted") -> TimeoutError:

@@ -88,7 +88,8 @@ def test_library_without_the_symbols(tmp_path):
     missing = ["ncclAlltoAllv", "ncclAllToAllv", "ncclAllReduceWithBias"]
     run_script(
         """
-        import numpy as np, pytest, nccl.core as nc, test_uneven
+        import numpy as np, pytest, nccl.core as nc
+        from core import test_uneven
         from support.ranks import run_ranks
 
         assert not nc.supports("ncclAlltoAllv") and not nc.supports("allreduce_with_bias")

@@ -9,13 +9,14 @@ from nccl._errors import (
     NcclInvalid,
     NotSupportedError,
     PeerFailure,
+    RanksDiffer,
 )
 from nccl._runtime import HIPError
 from nccl._version import __version__
 from nccl.bindings import Result
 from nccl.core import _device_api
 from nccl.core._features import backend, features, supports
-from nccl.core.communicator import Communicator
+from nccl.core.communicator import CallRecord, Communicator
 from nccl.core.constants import (
     CURRENT_STREAM,
     NCCL_SPLIT_NOCOLOR,
@@ -99,6 +100,7 @@ __all__ = [
     "UINT32",
     "UINT64",
     "CTAPolicy",
+    "CallRecord",
     "CommShrinkFlag",
     "CommSuspendFlag",
     "Communicator",
@@ -128,6 +130,7 @@ __all__ = [
     "NcclStreamSpec",
     "NotSupportedError",
     "PeerFailure",
+    "RanksDiffer",
     "RegisteredBufferHandle",
     "RegisteredWindowHandle",
     "Result",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nccl._errors import NcclInvalid
-from nccl.core._compiled.base import Described
-from nccl.core._compiled.foreign import ANY_GPU, HOST
+from nccl.core._calls.engine import Described
+from nccl.core._calls.foreign import ANY_GPU, HOST
 from nccl.core.constants import CURRENT_STREAM
 from nccl.core.cuda import get_device_id, get_stream_ptr
 from nccl.core.memory import mem_alloc, mem_free

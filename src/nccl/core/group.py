@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from typing import Literal, overload
 
 from nccl import bindings
 from nccl._errors import FunctionNotFoundError, WrongType
 from nccl.bindings._internal.native import group_depth
-from nccl.core._compiled.base import drop_since, group_mark
+from nccl.core._calls.engine import Group, abandon, open_group
 from nccl.core.constants import NCCL_UNDEF_FLOAT
 
 __all__ = ["GroupSimInfo", "group", "group_end", "group_simulate_end", "group_start"]
+
+_ALL = 2**62
 
 
 class GroupSimInfo:
@@ -44,7 +44,13 @@ class GroupSimInfo:
 
 def group_start() -> None:
     """Open a group in this thread. Groups nest. Prefer `with group():`."""
-    bindings.group_start()
+    depth = group_depth()
+    try:
+        open_group()
+    except BaseException:
+        if group_depth() > depth:
+            abandon(depth, _ALL, _ALL)
+        raise
 
 
 @overload
@@ -69,29 +75,13 @@ def group_simulate_end(sim_info: GroupSimInfo | None) -> None:
         bindings.group_simulate_end(sim_info and sim_info.ptr)
     except FunctionNotFoundError:
         if depth := group_depth():
-            _abandon((0, 0) if depth == 1 else group_mark(), depth - 1)
+            abandon(depth - 1, *((0, 0) if depth == 1 else (_ALL, _ALL)))
         raise
 
 
-def _abandon(mark: tuple[int, int], depth: int) -> None:
-    """Drop the calls since `mark`, and close groups until `depth` are left."""
-    drop_since(mark)
-    for _ in range(group_depth() - depth):
-        with suppress(Exception):  # the exception that brought us here says more
-            bindings.group_end()
-
-
-@contextmanager
-def group() -> Iterator[None]:
+def group() -> Group:
     """Check the block's calls as they are made, and issue them together at its end.
 
     If the block raises, its calls are dropped and the thread stays usable.
     """
-    mark, depth = group_mark(), group_depth()
-    bindings.group_start()
-    try:
-        yield
-    except BaseException:
-        _abandon(mark, depth)
-        raise
-    bindings.group_end()
+    return Group()

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from nccl import bindings
 from nccl._errors import Closed, NCCLError, NcclInvalid
+from nccl._integers import integer
 from nccl.bindings import Result
 from nccl.bindings._internal import calls, symbols
-from nccl.core import _steps
-from nccl.core._compiled.base import Element, release_after_group
-from nccl.core._compiled.refusals import integer
+from nccl.core._calls.engine import Element, release_after_group
 from nccl.core._device_api import unsupported_method
-from nccl.core._link import Link
+from nccl.core._lifecycle.link import Link
+from nccl.core._lifecycle.steps import Step
 from nccl.core.constants import WindowFlag
 from nccl.core.typing import NcclDataType
 
@@ -27,7 +26,8 @@ class CommResource:
     """Something that lives in a communicator until either is closed. It is a context manager."""
 
     def __init__(self, comm: Link | SupportsIndex) -> None:
-        self._link = Link.of(comm).prepare()
+        self._link = Link.of(comm)
+        self._link.require("call")
         self._open = [True]  # popping is atomic, so one closer wins
         self._memory: object = None
 
@@ -43,8 +43,11 @@ class CommResource:
     def _drop(self) -> None:
         """Mark it closed, and take it from the communicator's care."""
         self._open.clear()
-        with suppress(ValueError):
-            self._link.resources.remove(self)
+        self._link.resources.pop(self, None)
+
+    def _drop_and_release(self, comm: int) -> None:
+        self._drop()
+        self._release(comm)
 
     def _close(self, wait: bool) -> None:
         try:
@@ -61,9 +64,7 @@ class CommResource:
                 and (link.settle() if wait else link.status()) == Result.InProgress
             ):
                 return  # the communicator's teardown releases it
-            with link as comm:
-                self._drop()
-                self._release(comm)
+            link.holding(self._drop_and_release)
         except (Closed, NCCLError):
             if not link.closed:  # otherwise it has ended with its communicator
                 raise
@@ -100,9 +101,12 @@ class RegisteredBufferHandle(CommResource):
     def __init__(self, comm: Link | SupportsIndex, buffer_ptr: int, size: int) -> None:
         super().__init__(comm)
         self._size = size
-        with self._link as handle:
+
+        def register(handle: int) -> None:
             self._handle = bindings.comm_register(handle, buffer_ptr, size)
-            self._link.resources.append(self)
+            self._link.resources[self] = None
+
+        self._link.holding(register)
 
     def _release(self, comm: int) -> None:
         bindings.comm_deregister(comm, self._handle)
@@ -142,12 +146,13 @@ class RegisteredWindowHandle(CommResource):
         self._window = bindings.Window()
         link = self._link
 
-        def register() -> None:
+        def register(handle: int) -> None:
             slot = self._window.handle_ptr
-            calls.comm_window_register(link.handle, buffer_ptr, size, slot, self._flags)
+            calls.comm_window_register(handle, buffer_ptr, size, slot, self._flags)
 
-        link.resources.append(self)
-        _steps.submit(link, "all ranks to call register_window", register, self._drop)
+        link.resources[self] = None
+        awaited = f"all ranks to call register_window ({link.title})"
+        Step("register_window", awaited, register, link.limit, link=link, undo=self._drop).submit()
 
     def _release(self, comm: int) -> None:
         if self._window:
@@ -195,11 +200,15 @@ class CustomRedOp(CommResource):
     ) -> None:
         super().__init__(comm)
         self._datatype = NcclDataType(datatype)
-        with self._link as handle:
+
+        def create(handle: int) -> None:
             self._code = bindings.red_op_create_pre_mul_sum(scalar_ptr, datatype, residence, handle)
-            self._link.resources.append(self)
+            self._link.resources[self], self._link.custom_ops[self._code] = None, self
+
+        self._link.holding(create)
 
     def _release(self, comm: int) -> None:
+        self._link.custom_ops.pop(self._code, None)
         bindings.red_op_destroy(self._code, comm)
 
     def _code_for(self, link: Link, element: Element) -> int:

@@ -3,9 +3,11 @@ from cpython.object cimport PyObject
 
 ctypedef struct ThreadState:
     int depth  # of open groups
-    PyObject* batch  # what nccl.core has deferred in them: it has issue() and finish(status)
+    PyObject* batch  # what nccl.core has deferred in them: it has issue() and finish()
     bint queued  # the batch holds calls that the library has not seen
+    bint used  # the library has calls in the open group
     bint supervised  # another thread watches this one's deadline and Ctrl-C
+    double limit  # seconds for a wait in the host backend; 0 for NCCL4PY_TIMEOUT's
     int busy  # how many unfinished uses of a communicator a signal handler would have interrupted
     bint refused  # the last failure was ours, so the library's message is about another
     PyObject* interruption  # what ended a wait in the host backend, to be raised

@@ -13,6 +13,8 @@ from nccl.bindings.cynccl cimport (
     ncclTimeout,
 )
 
+import os
+
 from nccl._settings import default_timeout
 from nccl.bindings._internal import symbols
 
@@ -48,6 +50,20 @@ def mark_supervised():
     thread_state().supervised = True
 
 
+def set_limit(double seconds):
+    """Limit this thread's waits in the host backend."""
+    thread_state().limit = seconds
+
+
+def _leave_groups_to_parent():
+    global open_groups
+    cdef ThreadState* state = thread_state()
+    open_groups, state.depth, state.batch, state.queued = 0, 0, NULL, False
+
+
+os.register_at_fork(after_in_child=_leave_groups_to_parent)
+
+
 cdef object take(PyObject** slot):
     """Empty a slot that owns a reference, and return what it held."""
     held = <object>slot[0]
@@ -64,12 +80,13 @@ cdef int while_waiting(double seconds) noexcept nogil:
     # The group that is ending takes no more calls, so a signal handler's are outside it.
     cdef int depth = state.depth
     cdef PyObject* batch = state.batch
-    state.depth, state.batch = 0, NULL
+    cdef double own_limit = state.limit
+    state.depth, state.batch, state.limit = 0, NULL, 0
     state.busy += 1
     with gil:
         try:
             PyErr_CheckSignals()
-            limit = default_timeout()
+            limit = own_limit or default_timeout()
             return ncclTimeout if limit is not None and seconds >= limit else ncclSuccess
         except BaseException as error:
             if state.interruption != NULL:
@@ -82,7 +99,7 @@ cdef int while_waiting(double seconds) noexcept nogil:
                 take(&state.batch)
             state.busy -= 1
             state.depth += depth
-            state.batch, state.queued = batch, False
+            state.batch, state.queued, state.limit = batch, False, own_limit
 
 
 cdef void* resolve(const char* symbol) except NULL nogil:
@@ -108,6 +125,7 @@ cdef int failed(int status) except? -42 nogil:
 cdef int issue_queued() except -1 nogil:
     """Hand over what nccl.core has deferred, so that the library sees calls in program order."""
     cdef ThreadState* state = thread_state()
+    state.used = True
     if state.queued:
         state.queued = False
         with gil:
@@ -118,7 +136,9 @@ cdef int issue_queued() except -1 nogil:
 cdef int group_started(int status) except? -42 nogil:
     if status != ncclSuccess:
         return failed(status)
-    thread_state().depth += 1
+    cdef ThreadState* state = thread_state()
+    state.used &= state.depth > 0
+    state.depth += 1
     atomic_add(&open_groups, 1)
     return status
 
@@ -140,11 +160,10 @@ cdef int group_ended(int status) except? -42 nogil:
     if state.depth > 0 or state.batch == NULL:
         return failed(status)
     with gil:
-        batch = take(&state.batch)
-        try:
-            return failed(status)
-        finally:
-            batch.finish(status)
+        state.refused = False
+        interruption = None if state.interruption == NULL else take(&state.interruption)
+        take(&state.batch).finish(status, interruption)
+    return status
 
 
 cdef int check(int status, const char* symbol) except -1:

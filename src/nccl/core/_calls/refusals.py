@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from nccl._errors import NcclInvalid as NcclInvalid
-from nccl.core._compiled import elements
+from nccl._integers import integer
+from nccl.core._calls import elements
 
 _COPY = "pass a dense copy, from .contiguous() or ascontiguousarray()"
 _IN_PLACE_FORMS = {
@@ -23,17 +23,6 @@ _FP8_NAMES = {
     elements.FP8_OCP: "OCP (float8_e4m3fn, float8_e5m2)",
     elements.FP8_FNUZ: "FNUZ (float8_e4m3fnuz, float8_e5m2fnuz)",
 }
-
-
-def integer(name: str, value: Any, low: int = -(2**31), high: int = 2**31 - 1) -> int:
-    """`value` as an int from `low` to `high`, or NcclInvalid."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise NcclInvalid(f"{name} must be an integer, not {value!r}.") from None
-    if not low <= number <= high:
-        raise NcclInvalid(f"{name} is {number}, out of range: pass one from {low} to {high}.")
-    return number
 
 
 def rank_or_raise(name: str, value: Any, nranks: int) -> int:
@@ -99,7 +88,21 @@ def no_memory(name: str) -> NcclInvalid:
     )
 
 
-def read_only(name: str) -> NcclInvalid:
+def is_jax(array: object) -> bool:
+    return type(array).__module__.partition(".")[0] in ("jax", "jaxlib")
+
+
+def read_only(name: str, array: Any) -> NcclInvalid:
+    if is_jax(array):
+        return NcclInvalid(
+            f"{name} is a JAX array, which is read-only: receive into a CuPy, torch or NumPy "
+            "array, and give that to jax.dlpack.from_dlpack()."
+        )
+    if getattr(getattr(array, "flags", None), "writeable", False):
+        return NcclInvalid(
+            f"{name} is a view of some fields of a structured array, and the others would be "
+            "overwritten: pass a packed copy, from numpy.lib.recfunctions.repack_fields()."
+        )
     return NcclInvalid(f"{name} is read-only: pass a writable array, such as a copy.")
 
 
@@ -165,8 +168,27 @@ def foreign_fp8(dtype: str, kind: int | None, where: str) -> NcclInvalid:
 def no_current_stream() -> NcclInvalid:
     return NcclInvalid(
         "stream is CURRENT_STREAM, but nothing shows whose, torch's or CuPy's: pass the stream "
-        "itself, or use that framework's arrays."
+        "itself, or use that framework's arrays. JAX shows no stream: for its arrays, leave "
+        "stream out."
     )
+
+
+def foreign_group() -> NcclInvalid:
+    return NcclInvalid(
+        "another asyncio task has a group open on this thread, which would capture this call: "
+        "do not await inside a group."
+    )
+
+
+def unchecked_group() -> NcclInvalid:
+    return NcclInvalid(
+        "NCCL4PY_CHECK cannot compare collectives that share a group with calls made through "
+        "nccl.bindings or Cython: give those a group of their own, or unset it."
+    )
+
+
+def forked_in_group() -> NcclInvalid:
+    return NcclInvalid("the process forked inside this group, which runs in the parent only.")
 
 
 def two_current_streams() -> NcclInvalid:

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any, SupportsIndex
 
-from nccl import bindings
 from nccl._errors import NcclInvalid
-from nccl.bindings._internal import calls, symbols
-from nccl.core._compiled import refusals
-from nccl.core._compiled.base import (
-    Described,
-    check_pair,
-    reduction_op,
-    stream_handle,
-    submit_function,
-)
-from nccl.core._link import Link
+from nccl._integers import integer
+from nccl._waiting import warn
+from nccl.core._calls import refusals
+from nccl.core._calls.engine import Described, submit_uneven
+from nccl.core._lifecycle.link import Link
+from nccl.core._methods.linked import Linked
 from nccl.core.resources import CustomRedOp
 from nccl.core.typing import NcclBufferSpec, NcclRedOp, NcclStreamSpec
 
@@ -27,7 +22,7 @@ def _per_rank(name: str, values: Any, nranks: int) -> list[int]:
     listed = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(listed, Sequence) or len(listed) != nranks:
         raise NcclInvalid(f"{name} must hold one integer for each of the {nranks} ranks.")
-    return [refusals.integer(name, value, 0, 2**62) for value in listed]
+    return [integer(name, value, 0, 2**62) for value in listed]
 
 
 class _Blocks:
@@ -85,42 +80,40 @@ def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _describe(
-    link: Link, sendbuf: object, recvbuf: object, stream: object, moving: bool
-) -> tuple[Described, Described, int]:
+    link: Link, sendbuf: object, recvbuf: object, stream: object
+) -> tuple[Described, Described]:
     send = Described(link, sendbuf, "sendbuf", stream)
-    recv = Described(link, recvbuf, "recvbuf", stream, written=True)
-    check_pair(send, recv, moving)
-    return send, recv, stream_handle(link, stream, send, recv)
+    return send, Described(link, recvbuf, "recvbuf", stream, written=True)
 
 
-def _submit_for_each_rank(link: Link, call: Callable[[int, int], None], needed: object) -> None:
-    def grouped(comm: int) -> None:
-        bindings.group_start()
-        try:
-            for rank in range(link.nranks):
-                call(comm, rank)
-        finally:
-            bindings.group_end()
-
-    submit_function(link, grouped, needed)
+def _table(*rows: list[int]) -> array[int]:
+    return array("Q", [number for row in rows for number in row])
 
 
-class Uneven:
+def _warn_of_rows(name: str, buffer: object, view: Described, sizes: list[int]) -> None:
+    """Counts may leave part of a buffer out, so those that look like rows are only doubted."""
+    shape, total = getattr(buffer, "shape", ()), sum(sizes)
+    if len(shape) > 1 and 0 < total <= shape[0] < view.count:
+        row = view.count // shape[0]
+        if total == shape[0] or any(size % row for size in sizes):
+            warn(
+                f"{name} covers {total} of {view.count} elements, in an array of the shape "
+                f"{tuple(shape)}. Counts are in elements: if these are rows, multiply them by "
+                f"{row}; if not, pass a flat array."
+            )
+
+
+class Uneven(Linked):
     """The methods of `Communicator` that take counts. Counts and displacements are in elements."""
-
-    __slots__ = ()
-
-    if TYPE_CHECKING:
-        _link: Any
 
     def alltoallv(
         self,
         sendbuf: NcclBufferSpec,
         recvbuf: NcclBufferSpec,
-        sendcounts: Sequence[int],
-        recvcounts: Sequence[int],
-        sdispls: Sequence[int] | None = None,
-        rdispls: Sequence[int] | None = None,
+        sendcounts: Iterable[SupportsIndex],
+        recvcounts: Iterable[SupportsIndex],
+        sdispls: Iterable[SupportsIndex] | None = None,
+        rdispls: Iterable[SupportsIndex] | None = None,
         *,
         stream: NcclStreamSpec | None = None,
     ) -> None:
@@ -129,8 +122,8 @@ class Uneven:
         The displacements, in elements, say where each block starts; by default they lie end to
         end. It has no in-place form.
         """
-        link: Link = self._link.prepare()
-        send, recv, on = _describe(link, sendbuf, recvbuf, stream, moving=True)
+        link = self._ready()
+        send, recv = _describe(link, sendbuf, recvbuf, stream)
         out = _Blocks(link, send, ("sendbuf", "sendcounts", "sdispls"), sendcounts, sdispls)
         into = _Blocks(link, recv, ("recvbuf", "recvcounts", "rdispls"), recvcounts, rdispls)
         into.require_disjoint()
@@ -141,33 +134,18 @@ class Uneven:
                 f"sendcounts gives this rank {own} elements from itself, and recvcounts "
                 f"{into.sizes[link.rank]}: make them equal."
             )
-        datatype, needed = send.element.moved_as, (send, recv, stream)
-
-        def exchange(comm: int, rank: int) -> None:
-            if link.nranks == 1:  # a plain copy, as some releases hang on anything else
-                calls.broadcast(out.ptrs[0], into.ptrs[0], out.counts[0], datatype, 0, comm, on)
-                return
-            calls.send(out.ptrs[rank], out.counts[rank], datatype, rank, comm, on)
-            calls.recv(into.ptrs[rank], into.counts[rank], datatype, rank, comm, on)
-
-        if link.nranks == 1 or not symbols.find("ncclAlltoAllv"):
-            return _submit_for_each_rank(link, exchange, needed)
-        a, b, c, d = (
-            (ctypes.c_size_t * link.nranks)(*values)
-            for values in (out.counts, out.displs, into.counts, into.displs)
-        )
-        submit_function(
-            link,
-            lambda comm: calls.allto_allv(send.ptr, a, b, recv.ptr, c, d, datatype, comm, on),
-            needed,
-        )
+        if sdispls is None and rdispls is None:
+            _warn_of_rows("sendcounts", sendbuf, send, out.sizes)
+            _warn_of_rows("recvcounts", recvbuf, recv, into.sizes)
+        table = _table(out.counts, out.displs, into.counts, into.displs)
+        submit_uneven(link, "alltoallv", send, recv, table, None, stream)
 
     def allgatherv(
         self,
         sendbuf: NcclBufferSpec,
         recvbuf: NcclBufferSpec,
-        counts: Sequence[int],
-        displs: Sequence[int] | None = None,
+        counts: Iterable[SupportsIndex],
+        displs: Iterable[SupportsIndex] | None = None,
         *,
         stream: NcclStreamSpec | None = None,
     ) -> None:
@@ -176,26 +154,21 @@ class Uneven:
         `displs`, in elements, says where each block starts; by default they lie end to end. In
         place, `sendbuf` is this rank's block of `recvbuf`.
         """
-        link: Link = self._link.prepare()
-        send, recv, on = _describe(link, sendbuf, recvbuf, stream, moving=True)
+        link = self._ready()
+        send, recv = _describe(link, sendbuf, recvbuf, stream)
         into = _Blocks(link, recv, ("recvbuf", "counts", "displs"), counts, displs)
         into.require_disjoint()
         if send.count != into.sizes[link.rank]:
             raise refusals.wrong_size("sendbuf", send.count, into.sizes[link.rank])
         into.require_apart(send, send.nbytes, link.rank, "gather")
-        datatype = send.element.moved_as
-
-        def spread(comm: int, root: int) -> None:
-            source = send.ptr if root == link.rank else into.ptrs[root]
-            calls.broadcast(source, into.ptrs[root], into.counts[root], datatype, root, comm, on)
-
-        _submit_for_each_rank(link, spread, (send, recv, stream))
+        table = _table([0] * 2 * link.nranks, into.counts, into.displs)
+        submit_uneven(link, "allgatherv", send, recv, table, None, stream)
 
     def reduce_scatterv(
         self,
         sendbuf: NcclBufferSpec,
         recvbuf: NcclBufferSpec,
-        counts: Sequence[int],
+        counts: Iterable[SupportsIndex],
         op: NcclRedOp | CustomRedOp,
         *,
         stream: NcclStreamSpec | None = None,
@@ -204,18 +177,13 @@ class Uneven:
 
         In place, `recvbuf` is this rank's block of `sendbuf`.
         """
-        link: Link = self._link.prepare()
-        send, recv, on = _describe(link, sendbuf, recvbuf, stream, moving=False)
+        link = self._ready()
+        send, recv = _describe(link, sendbuf, recvbuf, stream)
         out = _Blocks(link, send, ("sendbuf", "counts", ""), counts, None)
         if send.count != sum(out.sizes):
             raise refusals.wrong_size("sendbuf", send.count, sum(out.sizes))
         if recv.count < (own := out.sizes[link.rank]):
             raise refusals.too_small("recvbuf", recv.count, own)
         out.require_apart(recv, own * send.element.itemsize, link.rank, "scatter")
-        code, datatype = reduction_op(link, send, recv, op), send.element.datatype
-
-        def collect(comm: int, root: int) -> None:
-            target = recv.ptr if root == link.rank else 0
-            calls.reduce(out.ptrs[root], target, out.counts[root], datatype, code, root, comm, on)
-
-        _submit_for_each_rank(link, collect, (send, recv, stream))
+        table = _table(out.counts, out.displs, [0] * 2 * link.nranks)
+        submit_uneven(link, "reduce_scatterv", send, recv, table, op, stream)

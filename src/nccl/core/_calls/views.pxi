@@ -29,7 +29,8 @@ cdef enum Framework:
     TORCH
     CUPY
 
-cdef int NUMBER = elements.NUMBER, BOOL = elements.BOOL, COMPLEX = elements.COMPLEX
+cdef int OPAQUE = elements.OPAQUE, NUMBER = elements.NUMBER
+cdef int BOOL = elements.BOOL, COMPLEX = elements.COMPLEX
 cdef int FP8_OCP = elements.FP8_OCP, FP8_FNUZ = elements.FP8_FNUZ
 # A tensor whose storage was freed reports its offset as its address. Real ones mostly lie higher.
 cdef size_t SUSPECT_BELOW = <size_t>1 << 38
@@ -141,6 +142,8 @@ cdef int view_ndarray(array, View* view, str name) except -1:
     try:
         view.ptr = <char*>exported.buf
         view.readonly = exported.readonly
+        if (<Element>view.element).kind == OPAQUE and foreign.hides_fields(array):
+            view.readonly = True
         return measure(
             view, exported.ndim, <int64_t*>exported.shape, <int64_t*>exported.strides,
             exported.itemsize, name,
@@ -257,7 +260,7 @@ cdef object view_rare(array, View* view, str name, stream):
     view.ptr = <char*><size_t>found.ptr
     view.device = found.place
     view.readonly = found.readonly
-    measure_sequences(view, found.shape, found.byte_strides, element.itemsize, name)
+    measure_sequences(view, found.shape, found.strides, 1, name)
     if view.ptr == NULL and view.count:
         raise refusals.no_memory(name)
     return found.owner
@@ -290,7 +293,7 @@ cdef inline object readable(LinkBase link, array, View* view, str name, stream):
 cdef inline object writable(LinkBase link, array, View* view, str name, stream):
     owner = readable(link, array, view, name, stream)
     if view.readonly:
-        raise refusals.read_only(name)
+        raise refusals.read_only(name, array)
     return owner
 
 

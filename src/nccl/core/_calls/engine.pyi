@@ -1,35 +1,86 @@
-from collections.abc import Callable
-from typing import Any, final
+from collections import deque
+from collections.abc import Callable, Container, Sequence
+from queue import SimpleQueue
+from typing import Any, Final, SupportsIndex, TypeVar, final
 
 from typing_extensions import Self, disjoint_base
 
+from nccl.core._calls.records import CallRecord
+from nccl.core._states import State
 from nccl.core.config import NCCLCollConfig
 from nccl.core.resources import CustomRedOp
 from nccl.core.typing import NcclBufferSpec, NcclRedOp, NcclStreamSpec
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
+
+newly_watched: SimpleQueue[Any]
+
 @disjoint_base
 class LinkBase:
-    ready: bool
     rank: int
     nranks: int
     device: int
-    lone_alltoall_hangs: bool
-    framework: int
     handle: int
-    @property
-    def unissued(self) -> dict[object, object]: ...
+    verdict: BaseException | None
     @property
     def handle_ptr(self) -> int: ...
+    @property
+    def state(self) -> State: ...
     @property
     def closed(self) -> bool: ...
     @property
     def held(self) -> bool: ...
     @property
     def held_by_open_group(self) -> bool: ...
-    def shut(self) -> bool: ...
-    def keep_until_idle(self, needed: object) -> None: ...
-    def __enter__(self) -> int: ...
-    def __exit__(self, *exception: object) -> None: ...
+    @property
+    def begun(self) -> int: ...
+    @property
+    def returned(self) -> int: ...
+    @property
+    def collectives(self) -> int: ...
+    @property
+    def unissued(self) -> dict[Batch, bool]: ...
+    @property
+    def marks(self) -> deque[Mark]: ...
+    @property
+    def stages(self) -> dict[str, Any]: ...
+    def move(self, state: State, sources: Container[State] | None = None) -> bool: ...
+    def holding(self, function: Callable[..., _Result], *arguments: object) -> _Result: ...
+    def set_limit(self, own: float, timed: bool) -> None: ...
+    def observe(self, detours: object, checker: object, ranges: object) -> None: ...
+    def keep_watching(self) -> bool: ...
+    def flag_failed(self, first: int, last: int) -> None: ...
+    def saw_finish(self, sequence: int, stream: int) -> None: ...
+    def sweep(self) -> list[object]: ...
+    def forget_work(self) -> None: ...
+    def launch_deferred(self, batches: list[Batch]) -> None: ...
+    def history(self, first: int = 0) -> list[CallRecord]: ...
+
+@final
+class Event: ...
+
+@final
+class Mark:
+    @property
+    def first(self) -> int: ...
+    @property
+    def last(self) -> int: ...
+
+@final
+class Request:
+    link: Final[Any]
+    record: Final[CallRecord]
+    element: Final[Element]
+    send: Final[int]
+    recv: Final[int]
+    extra: Final[int]
+    stream: Final[int]
+    count: Final[int]
+    datatype: Final[int]
+    op: Final[int]
+    layout: Final[int]
+    grouped: Final[bool]
 
 @final
 class Element:
@@ -72,22 +123,48 @@ class Described:
 @final
 class Batch:
     def issue(self, ending: bool = False) -> None: ...
-    def finish(self, status: int) -> None: ...
+    def finish(self, status: int, interruption: BaseException | None) -> None: ...
 
-def stream_handle(
-    link: LinkBase, stream: object, send: Described | None = None, recv: Described | None = None
-) -> int: ...
-def check_pair(send: Described, recv: Described, moving: bool) -> None: ...
-def reduction_op(link: LinkBase, send: Described, recv: Described, op: object) -> int: ...
-def submit_function(link: LinkBase, function: Callable[[int], object], needed: object) -> None: ...
+@final
+class Group:
+    def __enter__(self) -> None: ...
+    def __exit__(self, exc_type: object, exc_value: object, traceback: object) -> None: ...
+    def __del__(self) -> None: ...
+    def __call__(self, function: _Function) -> _Function: ...
+
+def stream_handle(link: LinkBase, stream: object) -> int: ...
+def submit_uneven(
+    link: LinkBase,
+    kind: str,
+    send: Described,
+    recv: Described,
+    table: object,
+    op: object,
+    stream: object,
+) -> None: ...
+def submit_function(
+    link: LinkBase,
+    kind: str,
+    peer: int,
+    function: Callable[[int, int], object],
+    stream: object,
+    sent: Described | None,
+) -> None: ...
+def perform_steps(
+    steps: Sequence[tuple[LinkBase | None, LinkBase | None, str, Callable[[int, int], object]]],
+) -> None: ...
+def open_group() -> None: ...
+def abandon(depth: int, calls: int = 0, steps: int = 0) -> int: ...
 def defer_step(step: object) -> bool: ...
 def release_after_group(release: Callable[[], object]) -> None: ...
-def group_mark() -> tuple[int, int]: ...
-def drop_since(mark: tuple[int, int]) -> None: ...
+def catch_signal(number: int) -> None: ...
+def signal_was_caught() -> bool: ...
+def release_signal(number: int, deliver: bool) -> None: ...
 
 @disjoint_base
 class Collectives:
     _link: Any
+    def __del__(self) -> None: ...
     def allreduce(
         self,
         sendbuf: NcclBufferSpec,
@@ -102,7 +179,7 @@ class Collectives:
         sendbuf: NcclBufferSpec,
         recvbuf: NcclBufferSpec | None,
         op: NcclRedOp | CustomRedOp,
-        root: int | None = None,
+        root: SupportsIndex | None = None,
         *,
         stream: NcclStreamSpec | None = None,
         config: NCCLCollConfig | None = None,
@@ -120,7 +197,7 @@ class Collectives:
         self,
         sendbuf: NcclBufferSpec | None,
         recvbuf: NcclBufferSpec,
-        root: int,
+        root: SupportsIndex,
         *,
         stream: NcclStreamSpec | None = None,
         config: NCCLCollConfig | None = None,
@@ -137,7 +214,7 @@ class Collectives:
         self,
         sendbuf: NcclBufferSpec,
         recvbuf: NcclBufferSpec | None,
-        root: int | None = None,
+        root: SupportsIndex | None = None,
         *,
         stream: NcclStreamSpec | None = None,
         config: NCCLCollConfig | None = None,
@@ -155,7 +232,7 @@ class Collectives:
         self,
         sendbuf: NcclBufferSpec | None,
         recvbuf: NcclBufferSpec,
-        root: int,
+        root: SupportsIndex,
         *,
         stream: NcclStreamSpec | None = None,
         config: NCCLCollConfig | None = None,
@@ -169,8 +246,8 @@ class Collectives:
         config: NCCLCollConfig | None = None,
     ) -> None: ...
     def send(
-        self, sendbuf: NcclBufferSpec, peer: int, *, stream: NcclStreamSpec | None = None
+        self, sendbuf: NcclBufferSpec, peer: SupportsIndex, *, stream: NcclStreamSpec | None = None
     ) -> None: ...
     def recv(
-        self, recvbuf: NcclBufferSpec, peer: int, *, stream: NcclStreamSpec | None = None
+        self, recvbuf: NcclBufferSpec, peer: SupportsIndex, *, stream: NcclStreamSpec | None = None
     ) -> None: ...

@@ -4,33 +4,27 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from nccl import _library, _runtime, bindings
+from nccl import _backend, _runtime, bindings
 from nccl._errors import NcclInvalid, WrongType, WrongValue
+from nccl._integers import integer
 from nccl._waiting import resolve_timeout
 from nccl.bindings._internal import calls, symbols
-from nccl.core._compiled.refusals import integer
-from nccl.core._link import Link
-from nccl.core._steps import Step
+from nccl.core._calls.engine import Group
+from nccl.core._lifecycle.link import Link
+from nccl.core._lifecycle.steps import Step
+from nccl.core._methods.linked import Linked, call_limit
+from nccl.core._states import State
 from nccl.core.config import NCCLConfig, communicator_struct, is_blocking
 from nccl.core.constants import NCCL_SPLIT_NOCOLOR, CommShrinkFlag
 from nccl.core.cuda import get_device_id
-from nccl.core.group import group
 from nccl.core.utils import UniqueId, get_unique_id
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-
-def _current_device() -> int:
-    # With no GPU, the library's own error says more than the runtime's.
-    with suppress(_runtime.HIPError):
-        if _runtime.available():
-            return _runtime.get_device()
-    return -1
 
 
 def _id_bytes(unique_id: object) -> list[bytes]:
@@ -46,64 +40,79 @@ def _id_bytes(unique_id: object) -> list[bytes]:
     return contents
 
 
-def _start(
+def _plan(
+    kind: str,
     awaited: str,
-    call: Callable[[int, Any], None],
+    call: Callable[[int, int, Any], None],
     config: NCCLConfig | None,
-    timeout: float | None,
+    limits: tuple[float | None, float | None],
+    name: str,
     parent: Link | None = None,
     device: int | None = None,
 ) -> tuple[Link, Step]:
-    """A new link, and the step in which `call(slot, config)` has the library fill it in."""
-    seconds, struct = resolve_timeout(timeout), communicator_struct(config)
+    """A new link, and the step in which `call(parent, slot, config)` has the library fill it in.
+
+    `limits` are the step's and each later call's. `name` must be the same on all ranks.
+    """
+    timeout, call_timeout = limits[0], call_limit("call_timeout", limits[1])
+    seconds = parent.limit if parent and timeout is None else resolve_timeout(timeout)
+    struct = communicator_struct(config)
+    link = Link.planned(name, is_blocking(config, parent.blocking if parent else True), parent)
+    if config and config.comm_name:
+        link.name = config.comm_name
+    elif parent:
+        link.name = parent.name + name.removeprefix(parent.id)
     if device is None:
-        device = parent.device if parent else _current_device()
-    link = Link.owned(is_blocking(config, parent.blocking if parent else True))
+        device = parent.device if parent else _backend.get().current_device()
     link.device = device
+    link.own_limit = call_timeout or link.own_limit
     # The library keeps a pointer to the config's name, and children inherit it.
-    link.kept = [struct, parent.kept if parent else None]
-    step = Step(
-        awaited, lambda: call(link.handle_ptr, struct), link=parent, child=link, timeout=seconds
-    )
-    return link, step
+    link.kept = [struct, call, parent.kept if parent else None]
+
+    def create(handle: int) -> None:
+        call(handle, link.handle_ptr, struct)
+
+    return link, Step(kind, awaited, create, seconds, link=parent, child=link)
 
 
 def _joining(
-    nranks: int,
-    rank: int,
+    nranks: SupportsIndex,
+    rank: SupportsIndex,
     unique_id: object,
     config: NCCLConfig | None,
-    timeout: float | None,
+    limits: tuple[float | None, float | None],
     device: int | None = None,
 ) -> tuple[Link, Step]:
-    nranks = integer("nranks", nranks, 1)
-    rank = integer("rank", rank, 0, nranks - 1)
+    size = integer("nranks", nranks, 1)
+    own = integer("rank", rank, 0, size - 1)
     ids = _id_bytes(unique_id)
+    joined = b"".join(ids)
     # Further ids only spread the load, so a library without the scalable call can use the first.
     scalable = len(ids) > 1 and symbols.find("ncclCommInitRankScalable")
+    symbols.need("ncclCommInitRankConfig")
 
-    def join(slot: int, struct: Any) -> None:
+    def join(_: int, slot: int, struct: Any) -> None:
+        # Never ncclCommInitRank, which frees the communicator as it fails, under our abort.
+        struct = struct or bindings.Config()
         if scalable:
-            calls.comm_init_rank_scalable(
-                slot, nranks, rank, len(ids), joined, struct or bindings.Config()
-            )
-        elif struct is None:
-            calls.comm_init_rank(slot, nranks, ids[0], rank)
+            calls.comm_init_rank_scalable(slot, size, own, len(ids), joined, struct)
         else:
-            calls.comm_init_rank_config(slot, nranks, ids[0], rank, struct)
+            calls.comm_init_rank_config(slot, size, ids[0], own, struct)
 
-    joined = b"".join(ids)
-    awaited = f"all {nranks} ranks to join in init (this is rank {rank})"
-    return _start(awaited, join, config, timeout, device=device)
+    awaited = f"all {size} ranks to join in init (this is rank {own})"
+    name = f"{zlib.crc32(joined):08x}"
+    link, step = _plan("init", awaited, join, config, limits, name, device=device)
+    link.rank, link.nranks = own, size
+    return link, step
 
 
-def _device_list(devices: int | Sequence[int] | None) -> list[int]:
-    on_host = _library.load().backend == "host"
+def _device_list(devices: object) -> list[int]:
+    on_host = not _backend.get().on_gpu
     if devices is None:
         devices = 1 if on_host else _runtime.device_count()
         if not devices:
             raise NcclInvalid("there is no GPU to use: run `python -m nccl doctor`.")
-    if isinstance(devices, int):
+    if hasattr(devices, "__index__") and not hasattr(devices, "__len__"):
         chosen = list(range(integer("devices", devices, 0, 2**16)))
     elif isinstance(devices, (list, tuple, range)):
         chosen = [get_device_id(device) for device in devices]
@@ -118,34 +127,30 @@ def _device_list(devices: int | Sequence[int] | None) -> list[int]:
     return chosen
 
 
-class Creation:
+class Creation(Linked):
     """The methods of `Communicator` that make one.
 
-    Each takes `timeout` in seconds, by default NCCL4PY_TIMEOUT. Expiry or Ctrl-C aborts the new
-    communicator and its parent; expiry raises `TimeoutError`.
+    Each takes `timeout` in seconds, by default its parent's or NCCL4PY_TIMEOUT. Expiry or Ctrl-C
+    aborts the new communicator and its parent; expiry raises `TimeoutError`. `call_timeout` becomes
+    the new communicator's `timeout`, the limit on each of its calls.
     """
-
-    __slots__ = ()
-
-    if TYPE_CHECKING:
-        _link: Any
 
     @classmethod
     def _made_by(cls, link: Link, step: Step) -> Self:
-        comm = cls()
-        comm._link = link
+        comm = cls()._adopt(link)
         step.submit()
         return comm
 
     @classmethod
     def init(
         cls,
-        nranks: int,
-        rank: int,
+        nranks: SupportsIndex,
+        rank: SupportsIndex,
         unique_id: UniqueId | Sequence[UniqueId],
         config: NCCLConfig | None = None,
         *,
         timeout: float | None = None,
+        call_timeout: float | None = None,
     ) -> Self:
         """Join a communicator as `rank` of `nranks`, on this thread's current GPU.
 
@@ -153,30 +158,33 @@ class Creation:
         the attempt is aborted and `TimeoutError` raised.
         """
         comm = cls()
-        comm.initialize(nranks, rank, unique_id, config, timeout=timeout)
+        comm.initialize(nranks, rank, unique_id, config, timeout=timeout, call_timeout=call_timeout)
         return comm
 
     def initialize(
         self,
-        nranks: int,
-        rank: int,
+        nranks: SupportsIndex,
+        rank: SupportsIndex,
         unique_id: UniqueId | Sequence[UniqueId],
         config: NCCLConfig | None = None,
         *,
         timeout: float | None = None,
+        call_timeout: float | None = None,
     ) -> None:
         """`init`, into a communicator that is null or closed."""
         if not self._link.closed:
             raise NcclInvalid("this communicator is already initialized: destroy it first.")
-        link, step = _joining(nranks, rank, unique_id, config, timeout)
-        # Another thread may be looking at the old link, with no lock on a free-threaded Python.
-        link.kept.append(self._link)
-        self._link = link
+        link, step = _joining(nranks, rank, unique_id, config, (timeout, call_timeout))
+        self._adopt(link)
         step.submit()
 
     @classmethod
     def init_all(
-        cls, devices: int | Sequence[int] | None = None, *, timeout: float | None = None
+        cls,
+        devices: SupportsIndex | Sequence[SupportsIndex] | None = None,
+        *,
+        timeout: float | None = None,
+        call_timeout: float | None = None,
     ) -> list[Self]:
         """One rank for each GPU, all in this process. One thread must group its calls on them.
 
@@ -186,57 +194,64 @@ class Creation:
         chosen = _device_list(devices)
         if not chosen:
             return []
-        unique_id = get_unique_id()
-        with group():
-            return [
-                cls._made_by(*_joining(len(chosen), rank, unique_id, None, timeout, device))
+        unique_id, limits = get_unique_id(), (timeout, call_timeout)
+        with Group():
+            comms = [
+                cls._made_by(*_joining(len(chosen), rank, unique_id, None, limits, device))
                 for rank, device in enumerate(chosen)
             ]
+            for rank, comm in enumerate(comms):
+                comm._link.local_rank = rank
+        return comms
 
     def split(
         self,
-        color: int | None = None,
-        key: int = 0,
+        color: SupportsIndex | None = None,
+        key: SupportsIndex = 0,
         config: NCCLConfig | None = None,
         *,
         timeout: float | None = None,
+        call_timeout: float | None = None,
     ) -> Self:
         """A communicator of the ranks that pass the same `color`, ordered by `key`.
 
         Every rank must call it. A rank that passes no colour gets a null communicator. Expiry of
         `timeout` aborts this communicator too.
         """
-        parent: Link = self._link.prepare()
+        parent = self._ready()
         symbols.need("ncclCommSplit")
-        color = NCCL_SPLIT_NOCOLOR if color is None else integer("color", color, -1)
-        key = integer("key", key)
-        link, step = _start(
-            f"all {parent.nranks} ranks to call split (this is rank {parent.rank})",
-            lambda slot, struct: calls.comm_split(parent.handle, color, key, slot, struct),
+        part = NCCL_SPLIT_NOCOLOR if color is None else integer("color", color, -1)
+        order = integer("key", key)
+        link, step = _plan(
+            "split",
+            f"all {parent.nranks} ranks to call split ({parent.title})",
+            lambda comm, slot, struct: calls.comm_split(comm, part, order, slot, struct),
             config,
-            timeout,
+            (timeout, call_timeout),
+            f"{parent.id}/{parent.splits}.{part}",
             parent,
         )
-        if color != NCCL_SPLIT_NOCOLOR:
-            return self._made_by(link, step)
-        link.discard("is null, as split was given no colour")
-        link.forget()
-        return self._made_by(link, Step(step.awaited, step.call, link=parent, timeout=step.seconds))
+        parent.splits += 1
+        if part == NCCL_SPLIT_NOCOLOR:
+            link.disown("is null, as split was given no colour")
+            step = Step("split", step.awaited, step.call, step.seconds, link=parent)
+        return self._made_by(link, step)
 
     def shrink(
         self,
-        exclude_ranks: Sequence[int] | None = None,
+        exclude_ranks: Iterable[SupportsIndex] | None = None,
         config: NCCLConfig | None = None,
         flag: CommShrinkFlag = CommShrinkFlag.DEFAULT,
         *,
         timeout: float | None = None,
+        call_timeout: float | None = None,
     ) -> Self:
         """A communicator without `exclude_ranks`. All other ranks call it, and those do not.
 
         After a rank has died, pass `flag=CommShrinkFlag.ABORT`. Expiry of `timeout` aborts this
         communicator too.
         """
-        parent: Link = self._link.identify()
+        parent = self._ready("shrink")
         symbols.need("ncclCommShrink")
         flags = integer("flag", flag, 0, 1)
         given = () if exclude_ranks is None else exclude_ranks
@@ -248,36 +263,35 @@ class Creation:
                 f"exclude_ranks is {ranks}: it must name at least one rank, and not this one "
                 f"({parent.rank}), since excluded ranks do not call shrink."
             )
-        if parent.finalized:
-            raise NcclInvalid(f"this communicator {parent.refusal}.")
-        if not parent.blocking:
-            parent.settle()
+        if parent.state is State.STALLED:  # anything else would wait for the call that is stuck
+            parent.heard, flags = True, CommShrinkFlag.ABORT
         excluded = (ctypes.c_int * len(ranks))(*ranks)
-        link, step = _start(
-            f"all ranks but {ranks} to call shrink (this is rank {parent.rank})",
-            lambda slot, struct: calls.comm_shrink(
-                parent.handle, excluded, len(ranks), slot, struct, flags
+        link, step = _plan(
+            "shrink",
+            f"all ranks but {ranks} to call shrink ({parent.title})",
+            lambda comm, slot, struct: calls.comm_shrink(
+                comm, excluded, len(ranks), slot, struct, flags
             ),
             config,
-            timeout,
+            (timeout, call_timeout),
+            f"{parent.id}/without-{'-'.join(map(str, ranks))}",
             parent,
         )
-        link.kept.append(excluded)
         return self._made_by(link, step)
 
     def get_unique_id(self) -> UniqueId:
         """An id by which newcomers join in `grow`. One member makes it."""
-        with self._link.prepare() as handle:
-            return UniqueId(bindings.comm_get_unique_id(handle))
+        return UniqueId(self._ready().holding(bindings.comm_get_unique_id))
 
     def grow(
         self,
-        nranks: int,
+        nranks: SupportsIndex,
         unique_id: UniqueId | None = None,
-        rank: int | None = None,
+        rank: SupportsIndex | None = None,
         config: NCCLConfig | None = None,
         *,
         timeout: float | None = None,
+        call_timeout: float | None = None,
     ) -> Self:
         """A communicator of `nranks`: these members, then newcomers.
 
@@ -288,19 +302,18 @@ class Creation:
             raise NcclInvalid(
                 "rank is for newcomers, who call Communicator().grow(): leave it out."
             )
-        parent: Link | None = self._link.prepare() if rank is None else None
+        parent = self._ready() if rank is None else None
         symbols.need("ncclCommGrow")
-        nranks = integer("nranks", nranks, parent.nranks + 1 if parent else 2)
-        place = -1 if rank is None else integer("rank", rank, 0, nranks - 1)
+        size = integer("nranks", nranks, parent.nranks + 1 if parent else 2)
+        place = -1 if rank is None else integer("rank", rank, 0, size - 1)
         id_bytes = None if unique_id is None and parent else _id_bytes(unique_id)[0]
-        link, step = _start(
-            f"all {nranks} ranks to call grow",
-            lambda slot, struct: calls.comm_grow(
-                parent.handle if parent else 0, nranks, id_bytes, place, slot, struct
-            ),
+        link, step = _plan(
+            "grow",
+            f"all {size} ranks to call grow",
+            lambda comm, slot, struct: calls.comm_grow(comm, size, id_bytes, place, slot, struct),
             config,
-            timeout,
+            (timeout, call_timeout),
+            f"/grown-to-{size}",  # its members and its newcomers know nothing else alike
             parent,
         )
-        link.kept.append(id_bytes)
         return self._made_by(link, step)

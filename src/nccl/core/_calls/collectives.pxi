@@ -1,24 +1,12 @@
 # The methods. In each, `s` and `r` describe the send and the receive buffer.
 
-cdef enum:
-    EVERY_RANK = -1
-
-
-cdef inline void begin(Call* call, Kind kind, int peer, View* s, View* r) noexcept:
-    call.kind = kind
-    call.peer = peer
-    call.extra = NULL
-    s.ptr = r.ptr = NULL
-    s.framework = r.framework = OTHER
-
-
 cdef inline object receiver(LinkBase link, recvbuf, View* r, sendbuf, View* s, sent, stream):
     """writable(), which in place is spared a second look at the same array."""
     if recvbuf is not sendbuf:
         return writable(link, recvbuf, r, "recvbuf", stream)
     r[0] = s[0]
     if r.readonly:
-        raise refusals.read_only("recvbuf")
+        raise refusals.read_only("recvbuf", recvbuf)
     return sent
 
 
@@ -27,12 +15,15 @@ cdef inline int reduce_to(
 ) except -1:
     cdef Call call
     cdef View s, r
-    begin(&call, ALL_REDUCE if root == EVERY_RANK else REDUCE, root, &s, &r)
+    begin(&call, ALL_REDUCE if root == NONE else REDUCE, root)
     received = sent = readable(link, sendbuf, &s, "sendbuf", stream)
-    if root == EVERY_RANK or root == link.rank:
+    if root == NONE or root == link.rank:
         received = receiver(link, recvbuf, &r, sendbuf, &s, sent, stream)
         elementwise(&s, &r, "recvbuf")
-    call.send, call.recv = s.ptr, r.ptr
+        call.recv = r.ptr
+    else:
+        r = s
+    call.send = s.ptr
     as_reduction(link, &call, &s, s.count, op)
     return submit(link, &call, &s, &r, sent, received, stream, config)
 
@@ -47,14 +38,17 @@ cdef inline int elementwise(View* s, View* r, str name) except -1:
 cdef int gather_to(LinkBase link, sendbuf, recvbuf, int root, stream, config) except -1:
     cdef Call call
     cdef View s, r
-    begin(&call, ALL_GATHER if root == EVERY_RANK else GATHER, root, &s, &r)
+    begin(&call, ALL_GATHER if root == NONE else GATHER, root)
     received = sent = readable(link, sendbuf, &s, "sendbuf", stream)
-    if root == EVERY_RANK or root == link.rank:
+    if root == NONE or root == link.rank:
         received = receiver(link, recvbuf, &r, sendbuf, &s, sent, stream)
         same_element(&s, &r, "recvbuf", True)
         holds_at_least(&r, s.count * link.nranks, "recvbuf")
         apart(r.ptr, s.nbytes * link.nranks, s.ptr, s.nbytes, s.nbytes * link.rank, "gather")
-    call.send, call.recv = s.ptr, r.ptr
+        call.recv = r.ptr
+    else:
+        r = s
+    call.send = s.ptr
     as_move(&call, &s, s.count)
     return submit(link, &call, &s, &r, sent, received, stream, config)
 
@@ -69,9 +63,13 @@ cdef class Collectives:
         cdef LinkBase link = self._link
         if link is None:
             raise refusals.NcclInvalid("this communicator is null: use Communicator.init().")
-        if not link.ready:
-            link.prepare()
+        if link.current_state != READY:
+            link.require("call")
         return link
+
+    def __del__(self):
+        if self._link is not None:
+            self._link.lose_user()
 
     def allreduce(self, sendbuf, recvbuf, op, stream=None, *, config=None):
         """Reduce `sendbuf` across all ranks into every rank's `recvbuf`.
@@ -79,7 +77,7 @@ cdef class Collectives:
         `recvbuf` holds at least as many elements, in the same layout. Pass one array as both to
         reduce in place.
         """
-        reduce_to(self.usable(), sendbuf, recvbuf, op, EVERY_RANK, stream, config)
+        reduce_to(self.usable(), sendbuf, recvbuf, op, NONE, stream, config)
 
     def reduce(self, sendbuf, recvbuf, op, root=None, *, stream=None, config=None):
         """Reduce `sendbuf` across all ranks into the root's `recvbuf`.
@@ -87,7 +85,7 @@ cdef class Collectives:
         The other ranks' `recvbuf` is ignored and may be None. With no root this is `allreduce`.
         """
         cdef LinkBase link = self.usable()
-        cdef int to = EVERY_RANK if root is None else rank_argument(link, root, "root")
+        cdef int to = NONE if root is None else rank_argument(link, root, "root")
         reduce_to(link, sendbuf, recvbuf, op, to, stream, config)
 
     def allreduce_with_bias(self, sendbuf, recvbuf, bias, op, *, stream=None):
@@ -99,7 +97,7 @@ cdef class Collectives:
         cdef LinkBase link = self.usable()
         cdef Call call
         cdef View s, r, b
-        begin(&call, WITH_BIAS, 0, &s, &r)
+        begin(&call, WITH_BIAS, NONE)
         sent = readable(link, sendbuf, &s, "sendbuf", stream)
         received = receiver(link, recvbuf, &r, sendbuf, &s, sent, stream)
         added = readable(link, bias, &b, "bias", stream)
@@ -117,7 +115,10 @@ cdef class Collectives:
         if atomic_read(&native.open_groups):
             # At the group's end, the calls before this one could not be taken back.
             symbols.need("ncclAllReduceWithBias")
-        submit(link, &call, &s, &r, (sent, added), received, stream, None)
+        choose_stream(link, &call, stream, &s, &r, sent, received)
+        if link.device >= 0:
+            protect(link, &call, &b, current_of(b.framework, link.device), added)
+        dispatch(link, &call, sent, received, stream, added)
 
     def broadcast(self, sendbuf, recvbuf, root, *, stream=None, config=None):
         """Copy the root's `sendbuf` into every rank's `recvbuf`, which is of the same size.
@@ -127,17 +128,19 @@ cdef class Collectives:
         cdef LinkBase link = self.usable()
         cdef Call call
         cdef View s, r
-        begin(&call, BROADCAST, rank_argument(link, root, "root"), &s, &r)
-        if call.peer == link.rank:
+        begin(&call, BROADCAST, rank_argument(link, root, "root"))
+        if call.record.peer == link.rank:
             sent = readable(link, sendbuf, &s, "sendbuf", stream)
             received = receiver(link, recvbuf, &r, sendbuf, &s, sent, stream)
             same_element(&s, &r, "recvbuf", True)
             holds_exactly(&r, s.count, "recvbuf")
             same_layout(&s, &r, "recvbuf")
             apart(s.ptr, s.nbytes, r.ptr, r.nbytes, 0, "same")
+            call.send = s.ptr
         else:
             sent = received = writable(link, recvbuf, &r, "recvbuf", stream)
-        call.send, call.recv = s.ptr, r.ptr
+            s = r
+        call.recv = r.ptr
         as_move(&call, &r, r.count)
         submit(link, &call, &s, &r, sent, received, stream, config)
 
@@ -146,7 +149,7 @@ cdef class Collectives:
 
         In place, `sendbuf` is this rank's block of `recvbuf`.
         """
-        gather_to(self.usable(), sendbuf, recvbuf, EVERY_RANK, stream, config)
+        gather_to(self.usable(), sendbuf, recvbuf, NONE, stream, config)
 
     def gather(self, sendbuf, recvbuf, root=None, *, stream=None, config=None):
         """Put every rank's `sendbuf` into the root's `recvbuf`, in rank order.
@@ -154,7 +157,7 @@ cdef class Collectives:
         The other ranks' `recvbuf` is ignored and may be None. With no root this is `allgather`.
         """
         cdef LinkBase link = self.usable()
-        cdef int to = EVERY_RANK if root is None else rank_argument(link, root, "root")
+        cdef int to = NONE if root is None else rank_argument(link, root, "root")
         gather_to(link, sendbuf, recvbuf, to, stream, config)
 
     def reduce_scatter(self, sendbuf, recvbuf, op, *, stream=None, config=None):
@@ -165,7 +168,7 @@ cdef class Collectives:
         cdef LinkBase link = self.usable()
         cdef Call call
         cdef View s, r
-        begin(&call, REDUCE_SCATTER, 0, &s, &r)
+        begin(&call, REDUCE_SCATTER, NONE)
         sent = readable(link, sendbuf, &s, "sendbuf", stream)
         received = receiver(link, recvbuf, &r, sendbuf, &s, sent, stream)
         same_element(&s, &r, "recvbuf", False)
@@ -185,14 +188,17 @@ cdef class Collectives:
         cdef LinkBase link = self.usable()
         cdef Call call
         cdef View s, r
-        begin(&call, SCATTER, rank_argument(link, root, "root"), &s, &r)
+        begin(&call, SCATTER, rank_argument(link, root, "root"))
         sent = received = writable(link, recvbuf, &r, "recvbuf", stream)
-        if call.peer == link.rank:
+        if call.record.peer == link.rank:
             sent = readable(link, sendbuf, &s, "sendbuf", stream)
             same_element(&s, &r, "recvbuf", True)
             holds_exactly(&r, share(link, &s), "recvbuf")
             apart(s.ptr, s.nbytes, r.ptr, r.nbytes, r.nbytes * link.rank, "scatter")
-        call.send, call.recv = s.ptr, r.ptr
+            call.send = s.ptr
+        else:
+            s = r
+        call.recv = r.ptr
         as_move(&call, &r, r.count)
         submit(link, &call, &s, &r, sent, received, stream, config)
 
@@ -204,7 +210,7 @@ cdef class Collectives:
         cdef LinkBase link = self.usable()
         cdef Call call
         cdef View s, r
-        begin(&call, BROADCAST if link.lone_alltoall_hangs else ALL_TO_ALL, 0, &s, &r)
+        begin(&call, ALL_TO_ALL, NONE)
         sent = readable(link, sendbuf, &s, "sendbuf", stream)
         received = receiver(link, recvbuf, &r, sendbuf, &s, sent, stream)
         same_element(&s, &r, "recvbuf", True)
@@ -219,7 +225,7 @@ cdef class Collectives:
         cdef LinkBase link = self.usable()
         cdef Call call
         cdef View s
-        begin(&call, SEND, rank_argument(link, peer, "peer"), &s, &s)
+        begin(&call, SEND, rank_argument(link, peer, "peer"))
         sent = readable(link, sendbuf, &s, "sendbuf", stream)
         call.send = s.ptr
         as_move(&call, &s, s.count)
@@ -230,7 +236,7 @@ cdef class Collectives:
         cdef LinkBase link = self.usable()
         cdef Call call
         cdef View r
-        begin(&call, RECV, rank_argument(link, peer, "peer"), &r, &r)
+        begin(&call, RECV, rank_argument(link, peer, "peer"))
         received = writable(link, recvbuf, &r, "recvbuf", stream)
         call.recv = r.ptr
         as_move(&call, &r, r.count)

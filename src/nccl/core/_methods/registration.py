@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
 from nccl import bindings
 from nccl._errors import NcclInvalid, WrongType
+from nccl._integers import integer
 from nccl.bindings import ScalarResidence
 from nccl.bindings._internal import symbols
-from nccl.core._compiled import elements, refusals
-from nccl.core._compiled.base import Described, stream_handle, submit_function
-from nccl.core._compiled.refusals import integer, rank_or_raise
-from nccl.core._link import Link
+from nccl.core._calls import elements, refusals
+from nccl.core._calls.engine import Described, submit_function
+from nccl.core._calls.refusals import rank_or_raise
+from nccl.core._lifecycle.link import Link
+from nccl.core._methods.linked import Linked
 from nccl.core.config import WaitSignalDesc
 from nccl.core.constants import CURRENT_STREAM, WindowFlag
 from nccl.core.resources import (
@@ -72,17 +74,12 @@ def _signal_fields(signal_index: int, context: int, flags: int) -> tuple[int, in
     )
 
 
-class Registration:
+class Registration(Linked):
     """The methods of `Communicator` that make and use resources."""
-
-    __slots__ = ()
-
-    if TYPE_CHECKING:
-        _link: Any
 
     def register_buffer(self, buffer: NcclBufferSpec) -> RegisteredBufferHandle:
         """Register memory for zero-copy transfers. The handle keeps it alive until closed."""
-        link = self._link.prepare()
+        link = self._ready()
         view = Described(link, buffer, "buffer", CURRENT_STREAM)
         return holding(RegisteredBufferHandle(link, view.ptr, view.nbytes), view)
 
@@ -90,7 +87,7 @@ class Registration:
         self, buffer: NcclBufferSpec, flags: WindowFlag | None = None
     ) -> RegisteredWindowHandle:
         """Register memory from `mem_alloc` as a window. Every rank must call it."""
-        link = self._link.prepare()
+        link = self._ready()
         view = Described(link, buffer, "buffer", CURRENT_STREAM, written=True)
         return holding(RegisteredWindowHandle(link, view.ptr, view.nbytes, flags), view)
 
@@ -103,7 +100,7 @@ class Registration:
         read whenever a reduction runs. `datatype` must be the buffers', and defaults to the
         scalar's own: float64 or int64 for a Python number.
         """
-        link: Link = self._link.prepare()
+        link = self._ready()
         wanted = None if datatype is None else NcclDataType(datatype)
         immediate = isinstance(scalar, (int, float, np.generic, np.ndarray))
         if immediate:
@@ -137,7 +134,7 @@ class Registration:
 
     def signal(
         self,
-        peer: int,
+        peer: SupportsIndex,
         signal_index: int = 0,
         context: int = 0,
         flags: int = 0,
@@ -145,14 +142,18 @@ class Registration:
         stream: NcclStreamSpec | None = None,
     ) -> None:
         """Signal `peer`, with no data. See `supports("signals")`."""
-        link = self._link.prepare()
+        link = self._ready()
         symbols.need("ncclSignal")
-        fields = (
-            rank_or_raise("peer", peer, link.nranks),
-            *_signal_fields(signal_index, context, flags),
+        to = rank_or_raise("peer", peer, link.nranks)
+        fields = _signal_fields(signal_index, context, flags)
+        submit_function(
+            link,
+            "signal",
+            to,
+            lambda comm, on: bindings.signal(to, *fields, comm, on),
+            stream,
+            None,
         )
-        on = stream_handle(link, stream)
-        submit_function(link, lambda comm: bindings.signal(*fields, comm, on), stream)
 
     def wait_signal(
         self,
@@ -161,7 +162,7 @@ class Registration:
         stream: NcclStreamSpec | None = None,
     ) -> None:
         """Make `stream` wait for the signals that `descs` name."""
-        link = self._link.prepare()
+        link = self._ready()
         symbols.need("ncclWaitSignal")
         listed = list(descs) if isinstance(descs, Sequence) else [descs]
         for desc in listed:
@@ -169,15 +170,16 @@ class Registration:
                 raise WrongType(f"descs must hold WaitSignalDesc, not {type(desc).__name__}.")
             rank_or_raise("peer", desc.peer, link.nranks)
         packed = bytearray(b"".join(bytes(desc._to_struct()) for desc in listed))
-        on = stream_handle(link, stream)
-        submit_function(
-            link, lambda comm: bindings.wait_signal(len(listed), packed, comm, on), (packed, stream)
-        )
+
+        def wait(comm: int, on: int) -> None:
+            bindings.wait_signal(len(listed), packed, comm, on)
+
+        submit_function(link, "wait_signal", -1, wait, stream, None)
 
     def put_signal(
         self,
         local_buffer: NcclBufferSpec,
-        peer: int,
+        peer: SupportsIndex,
         peer_window: RegisteredWindowHandle,
         peer_window_offset: int = 0,
         signal_index: int = 0,
@@ -187,7 +189,7 @@ class Registration:
         stream: NcclStreamSpec | None = None,
     ) -> None:
         """Write `local_buffer` into `peer`'s window, at an offset in elements, and signal it."""
-        link = self._link.prepare()
+        link = self._ready()
         symbols.need("ncclPutSignal")
         view = Described(link, local_buffer, "local_buffer", stream)
         if not isinstance(peer_window, RegisteredWindowHandle) or not peer_window.is_valid:
@@ -201,16 +203,18 @@ class Registration:
                 f"local_buffer would end at byte {offset + view.nbytes} of a window of "
                 f"{peer_window.size}: lower peer_window_offset, or send less."
             )
+        to = rank_or_raise("peer", peer, link.nranks)
         arguments = (
             view.ptr,
             view.count * element.parts,
             element.moved_as,
-            rank_or_raise("peer", peer, link.nranks),
+            to,
             peer_window.handle,
             offset,
             *_signal_fields(signal_index, context, flags),
         )
-        on = stream_handle(link, stream, view)
-        submit_function(
-            link, lambda comm: bindings.put_signal(*arguments, comm, on), (view, stream)
-        )
+
+        def put(comm: int, on: int) -> None:
+            bindings.put_signal(*arguments, comm, on)
+
+        submit_function(link, "put_signal", to, put, stream, view)

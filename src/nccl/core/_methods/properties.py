@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nccl import bindings
-from nccl.core._compiled.refusals import integer
+from nccl._integers import integer
+from nccl.core._methods.linked import Linked
 from nccl.core.typing import NcclCommMemStat, NcclGinConnectionType, NcclGinType
 
 
@@ -46,20 +47,13 @@ _CONVERSIONS: dict[str, Any] = {
 }
 
 
-class Properties:
+class Properties(Linked):
     """The attributes of `Communicator` that only some libraries can answer; the others raise."""
-
-    __slots__ = ()
-
-    if TYPE_CHECKING:
-        _link: Any
 
     @property
     def properties(self) -> NCCLCommProperties:
         """Everything that the library reports. See `supports("properties")`."""
-        with self._link.identify() as handle:
-            self._link.settle()
-            struct = bindings.comm_query_properties(handle)
+        struct = self._ready("inspect").holding(bindings.comm_query_properties)
         version, values = bindings.get_version(), {}
         for field in fields(NCCLCommProperties):
             name = "gin_support" if field.name == "available_gin_types" else field.name
@@ -111,6 +105,4 @@ class Properties:
 
     def get_mem_stat(self, stat: NcclCommMemStat) -> int:
         """A figure about this communicator's GPU memory. See `supports("mem_stats")`."""
-        with self._link.identify() as handle:
-            self._link.settle()
-            return bindings.comm_mem_stats(handle, integer("stat", stat, 0))
+        return self._ready("inspect").holding(bindings.comm_mem_stats, integer("stat", stat, 0))

@@ -4,6 +4,7 @@ cdef object builtin_op_type = NcclRedOp
 
 cdef enum:
     NOT_IN_PLACE = -1
+    CUSTOM_OP = 5
 
 
 cdef inline int rank_argument(LinkBase link, value, str name) except -1:
@@ -56,6 +57,7 @@ cdef inline int apart(
 
 
 cdef inline void as_move(Call* call, View* view, size_t count) noexcept:
+    call.record.element, call.record.count, call.layout = view.element, count, view.layout
     call.datatype = <c.ncclDataType_t>(<Element>view.element).moved_as
     call.count = count * (<Element>view.element).parts
 
@@ -69,11 +71,13 @@ cdef inline int as_reduction(LinkBase link, Call* call, View* view, size_t count
         code = link.custom_op(op, element)
     if element.kind != NUMBER:
         code = special_op(link, element, code)
+    if (link.rerouted_types >> element.datatype | link.rerouted_ops >> min(code, CUSTOM_OP)) & 1:
+        call.record.flags |= REROUTED
     if (<size_t>call.send | <size_t>call.recv) & (element.part_size - 1):
         raise refusals.misaligned(element.name)
-    call.op = <c.ncclRedOp_t>code
+    as_move(call, view, count)
+    call.record.op = code
     call.datatype = <c.ncclDataType_t>element.datatype
-    call.count = count * element.parts
     return 0
 
 
@@ -93,16 +97,3 @@ cdef int special_op(LinkBase link, Element element, int op) except -1:
             return op
         raise refusals.foreign_fp8(element.name, kind, where)
     raise refusals.irreducible(element.name, element.kind)
-
-
-def check_pair(Described send not None, Described recv not None, bint moving):
-    """Refuse a send and a receive buffer whose dtypes do not go together."""
-    same_element(&send.view, &recv.view, "recvbuf", moving)
-
-
-def reduction_op(LinkBase link not None, Described send not None, Described recv not None, op):
-    """The library's op for reducing these buffers."""
-    cdef Call call
-    call.send, call.recv = send.view.ptr, recv.view.ptr
-    as_reduction(link, &call, &send.view, 0, op)
-    return <int>call.op

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nccl._arrays.dlpack import DataType
 from nccl._errors import NcclInvalid
 from nccl.core.typing import _DATATYPES_BY_NAME, NcclDataType
 
@@ -22,18 +23,6 @@ _SPECIAL = {
     "float8_e5m2": (FP8_OCP, NcclDataType.FLOAT8E5M2),
     "float8_e4m3fnuz": (FP8_FNUZ, NcclDataType.FLOAT8E4M3),
     "float8_e5m2fnuz": (FP8_FNUZ, NcclDataType.FLOAT8E5M2),
-}
-_DLPACK_FAMILIES = {0: "int", 1: "uint", 2: "float", 3: "opaque", 4: "bfloat", 5: "complex"}
-_DLPACK_BYTES = {
-    6: "bool",
-    7: "float8_e3m4",
-    8: "float8_e4m3",
-    9: "float8_e4m3b11fnuz",
-    10: "float8_e4m3fn",
-    11: "float8_e4m3fnuz",
-    12: "float8_e5m2",
-    13: "float8_e5m2fnuz",
-    14: "float8_e8m0fnu",
 }
 
 
@@ -82,8 +71,4 @@ def of_dlpack(code: int, bits: int, lanes: int, argument: str) -> Facts:
             f"{argument} has elements of {bits * lanes} bits, which are not whole bytes: "
             "view it as uint8."
         )
-    if code in _DLPACK_BYTES and bits == 8:
-        name = _DLPACK_BYTES[code]
-    else:
-        name = _DLPACK_FAMILIES.get(code, f"dlpack{code}_") + str(bits)
-    return _named(name if lanes == 1 else f"{name}x{lanes}", bits * lanes // 8)
+    return _named(DataType(code, bits, lanes).name, bits * lanes // 8)

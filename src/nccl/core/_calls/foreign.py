@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-import operator
+import ctypes
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nccl import _library, _runtime, _settings
+from nccl import _arrays, _backend, _runtime, _settings
 from nccl._errors import NcclInvalid
-from nccl.bindings._internal.native import read_dlpack
-from nccl.core._compiled import elements, refusals
+from nccl.core._calls import elements, refusals
 from nccl.core.constants import CURRENT_STREAM
 from nccl.core.cuda import get_stream_ptr
 
 # Where memory can be, besides on a numbered GPU.
 HOST, PINNED, ANY_GPU = -1, -2, -3
 
-_DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_MANAGED = 2, 10, 13
-_DLPACK_PLACES = {1: HOST, 3: PINNED, 11: PINNED, _DLPACK_MANAGED: ANY_GPU}
-_NO_SYNCHRONISATION = -1
-_CUDA_NULL_STREAM = 1
-
 
 class Found(NamedTuple):
     ptr: int
     shape: tuple[int, ...]
-    byte_strides: tuple[int, ...] | None
+    strides: tuple[int, ...] | None  # in elements
     element: elements.Facts
     place: int
     readonly: bool
@@ -106,15 +100,32 @@ def as_ndarray(array: Any, name: str) -> np.ndarray[Any, Any] | None:
         raise refusals.not_an_array(name, array, error) from None
 
 
+def hides_fields(array: np.ndarray[Any, Any]) -> bool:
+    """Whether `array` is a view of some fields of a record, with others in the gaps between."""
+    base = array.base
+    if not (array.dtype.names and isinstance(base, np.ndarray) and base.dtype.names):
+        return False
+    whole, part = _used_bytes(base.dtype), _used_bytes(array.dtype)
+    if base.dtype.itemsize == array.dtype.itemsize:
+        return part < whole
+    return part < array.dtype.itemsize and whole == base.dtype.itemsize
+
+
+def _used_bytes(dtype: np.dtype[Any]) -> int:
+    if dtype.subdtype:
+        return dtype.itemsize // dtype.base.itemsize * _used_bytes(dtype.base)
+    return sum(_used_bytes(dtype[name]) for name in dtype.names) if dtype.names else dtype.itemsize
+
+
 def describe(array: Any, name: str, stream: Any) -> Found:
     """Describe an array by DLPack or the CUDA array interface, ordered before `stream`."""
     handle = None if stream is CURRENT_STREAM else get_stream_ptr(stream)
+    immutable = refusals.is_jax(array)
     try:
-        if hasattr(array, "__dlpack__"):
-            found = _by_dlpack(array, name, handle)
-        else:
-            found = _by_interface(array, name, handle)
-        _check_shape(found)
+        if immutable and handle is None:
+            # JAX shows no stream of its own, and takes no request to leave the streams alone.
+            array, handle = array.block_until_ready(), 0
+        found = _arrays.read(array, name, handle)
     except (NcclInvalid, _runtime.HIPError):
         raise
     except Exception as error:
@@ -122,81 +133,23 @@ def describe(array: Any, name: str, stream: Any) -> Found:
             f"{name}, a {type(array).__name__}, did not export its memory ({error}): "
             "pass an array that is still allocated, or a dense copy of it."
         ) from error
-    return found
-
-
-def _check_shape(found: Found) -> None:
-    size = found.element.itemsize
-    for extent in found.shape:
-        size *= operator.index(extent)
-        if extent < 0:
-            raise ValueError(f"its shape is {found.shape}")
-    if not 0 <= operator.index(found.ptr) <= found.ptr + size < 2**63:
-        raise ValueError("its address or size is out of range")
-    if found.byte_strides is not None and len(found.byte_strides) != len(found.shape):
-        raise ValueError("its strides do not match its shape")
-
-
-def _dlpack_stream(device_type: int, handle: int | None) -> int | None:
-    """How DLPack spells our stream: CUDA forbids 0, ROCm forbids 1 and 2, and hosts have none."""
-    if device_type not in (_DLPACK_CUDA, _DLPACK_MANAGED, _DLPACK_ROCM):
-        return None
-    if handle is None:
-        return _NO_SYNCHRONISATION
-    if device_type == _DLPACK_ROCM:
-        return _runtime.hip_stream(handle)
-    return handle or _CUDA_NULL_STREAM
-
-
-def _by_dlpack(array: Any, name: str, handle: int | None) -> Found:
-    device_type = array.__dlpack_device__()[0] if hasattr(array, "__dlpack_device__") else 1
-    stream = _dlpack_stream(device_type, handle)
-    options = {} if stream is None else {"stream": stream}
-    try:
-        capsule = array.__dlpack__(max_version=(1, 0), **options)
-    except TypeError:  # a producer from before DLPack 1.0
-        capsule = array.__dlpack__(**options)
-    ptr, shape, strides, dtype, (device_type, device_id), readonly = read_dlpack(capsule)
-    if device_type not in (_DLPACK_CUDA, _DLPACK_ROCM, *_DLPACK_PLACES) or device_id < -1:
-        raise NcclInvalid(
-            f"{name} is on a device of DLPack type {device_type}, which RCCL cannot reach: "
-            "copy it to the communicator's device."
-        )
-    element = elements.of_dlpack(*dtype, name)
-    byte_strides = strides and tuple(stride * element.itemsize for stride in strides)
-    place = _DLPACK_PLACES.get(device_type, max(device_id, 0))
-    return Found(ptr, shape, byte_strides, element, place, readonly, (array, capsule))
-
-
-def _by_interface(array: Any, name: str, handle: int | None) -> Found:
-    interface = array.__cuda_array_interface__
-    if interface.get("mask") is not None:
-        raise NcclInvalid(f"{name} has a mask, which would be lost: pass its data alone.")
-    dtype = np.dtype(interface["typestr"])
-    if dtype.kind == "V":
-        # The interface has no spelling for bfloat16 or fp8, but the array may.
-        own = getattr(array, "dtype", None)
-        if isinstance(own, np.dtype) and own.itemsize == dtype.itemsize:
-            dtype = own
-    ptr, readonly = interface["data"]
-    place = ANY_GPU
-    if ptr and _runtime.available():
-        kind, device = _runtime.pointer_info(ptr)
-        place = {"pageable": HOST, "pinned": PINNED, "managed": ANY_GPU}.get(kind, device)
-        if interface.get("stream") is not None and handle is not None:
-            _runtime.order_streams(interface["stream"], handle)
-    shape, strides = tuple(interface["shape"]), interface.get("strides")
-    return Found(ptr or 0, shape, strides, elements.of_dtype(dtype, name), place, readonly, array)
+    if isinstance(found.dtype, np.dtype):
+        element = elements.of_dtype(found.dtype, name)
+    else:
+        element = elements.of_dlpack(*found.dtype, name)
+    places = {"pageable": HOST, "pinned": PINNED, "device": found.device}
+    place, readonly = places.get(found.memory or "", ANY_GPU), found.readonly or immutable
+    return Found(found.ptr, found.shape, found.strides, element, place, readonly, found.owner)
 
 
 def check_place(name: str, ptr: int, place: int, device: int) -> None:
     """Refuse memory that a communicator on `device` cannot reach."""
-    library = _library.load()
-    if library.backend == "host":
+    backend = _backend.get()
+    if not backend.on_gpu:
         if place != PINNED:
             raise NcclInvalid(
                 f"{name} is in GPU memory, and the host backend takes only host memory. "
-                f"{library.reason} `python -m nccl doctor` shows how to get RCCL."
+                f"{backend.library.reason} `python -m nccl doctor` shows how to get RCCL."
             )
     elif place >= 0:
         raise NcclInvalid(
@@ -221,11 +174,20 @@ def handle_attribute(stream: object) -> str | None:
     return attribute if attribute and hasattr(stream, attribute) else None
 
 
-def torch_stream_getter() -> Callable[[int], int]:
-    """From a device to the handle of torch's current stream there."""
+def torch_stream_getters() -> tuple[Callable[[int], int], int]:
+    """From a device to the handle of torch's current stream there: in Python, and in C or 0."""
     torch = sys.modules["torch"]
-    quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    return quick or (lambda device: torch.cuda.current_stream(device).cuda_stream)
+    if not torch.cuda.is_available():  # its tensors are in host memory
+        return lambda device: 0, 0
+    # From torch's stable C interface. Its DLPack table has such a function too, but some ROCm
+    # builds answer that one with the null stream.
+    in_c = getattr(ctypes.CDLL(torch._C.__file__), "aoti_torch_get_current_cuda_stream", None)
+    address = ctypes.cast(in_c, ctypes.c_void_p).value or 0
+    return lambda device: torch.cuda.current_stream(device).cuda_stream, address
+
+
+def record_current_stream(tensor: Any, device: int) -> None:
+    tensor.record_stream(sys.modules["torch"].cuda.current_stream(device))
 
 
 def cupy_stream_getter() -> Callable[[int], Any]:

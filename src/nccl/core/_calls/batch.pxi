@@ -1,0 +1,319 @@
+# Issuing calls together, with all that they need before and after.
+
+from cpython.mem cimport PyMem_Realloc
+from libc.math cimport INFINITY
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Batch:
+    """One thread's calls since its outermost group opened, or one call that needs some care."""
+
+    cdef Call* calls
+    cdef Py_ssize_t length, capacity, issued
+    cdef list needed  # every object that the calls point into
+    cdef dict links  # for each that is held, the sequence number of its first call here
+    cdef list marks  # (link, Mark)
+    cdef bint grouped, parked, in_progress
+    cdef double outer_limit
+    cdef object ranges  # whose range is open
+    cdef object error
+    cdef Py_ssize_t culprit  # the call that the error is about, or NONE
+
+    # Only for a group.
+    cdef object owner  # stands for the asyncio task that opened it
+    cdef list steps  # calls that create or close things, which run after the others
+    cdef list releases  # of resources that were closed meanwhile, which the calls may use
+
+    def __cinit__(self):
+        self.needed, self.links, self.marks = [], {}, []
+        self.culprit = NONE
+        self.outer_limit = -1
+
+    def __dealloc__(self):
+        PyMem_Free(self.calls)
+
+    cdef int add(self, LinkBase link, Call* call, sent, received, stream, other) except -1:
+        cdef Call* grown
+        if self.length == self.capacity:
+            grown = <Call*>PyMem_Realloc(self.calls, (4 * self.capacity + 1) * sizeof(Call))
+            if grown == NULL:
+                raise MemoryError
+            self.calls, self.capacity = grown, 4 * self.capacity + 1
+        call.link = <PyObject*>link
+        if self.length == 0 or self.calls[self.length - 1].link != call.link:
+            self.needed.append(link)
+        self.needed.append(sent)
+        if received is not sent:
+            self.needed.append(received)
+        if stream is not None:
+            self.needed.append(stream)
+        if other is not None:
+            self.needed.append(other)
+        self.calls[self.length] = call[0]
+        self.length += 1
+        return 0
+
+    cdef int run(self) except -1:
+        """Issue a batch that is not the thread's group."""
+        cdef int status = c.ncclSuccess
+        if self.grouped:
+            native.check(c.ncclGroupStart(), "ncclGroupStart")
+        self.issue(True)
+        try:
+            if self.grouped:
+                status = c.ncclGroupEnd()
+        except BaseException as interruption:
+            self.error = interruption
+        return self.conclude(status)
+
+    cdef int take_over(self, int status) except -1:
+        """Deal with the one call here, which the library has seen and not simply done."""
+        link = <LinkBase>self.calls[0].link
+        attached_add(&link.holds, 1)
+        self.links[link] = self.calls[0].record.sequence
+        try:
+            self.answered(0, status)
+        except BaseException as error:
+            self.error = error
+        return self.conclude(c.ncclSuccess)
+
+    cpdef issue(self, bint ending=False):
+        """Pass on the calls so far. A failure waits for the conclusion, so that a group ends."""
+        cdef Py_ssize_t first = self.issued
+        self.issued = self.length
+        self.park(False)
+        try:
+            if self.error is None:
+                self.hold_links(first)
+                self.prepare(first, ending)
+                self.perform_from(first)
+        except BaseException as error:
+            self.error = error
+        self.park(not ending)
+
+    cdef int park(self, bint parked) except -1:
+        """Say whether the links are held while the program goes on with its group."""
+        if parked != self.parked:
+            self.parked = parked
+            for link, sequence in self.links.items():
+                if sequence is not None:
+                    atomic_add(&(<LinkBase>link).group_holds, 1 if parked else -1)
+        return 0
+
+    cdef int hold_links(self, Py_ssize_t first) except -1:
+        cdef PyObject* previous = NULL
+        cdef Py_ssize_t index
+        for index in range(first, self.length):
+            if self.calls[index].link != previous:
+                previous = self.calls[index].link
+                self.links.setdefault(<object>previous, None)
+        for link, sequence in self.links.items():
+            if sequence is None:
+                (<LinkBase>link).hold()
+                self.links[link] = (<LinkBase>link).begun + 1
+        return 0
+
+    cdef int prepare(self, Py_ssize_t first, bint ending) except -1:
+        cdef Py_ssize_t index
+        cdef Call* call
+        cdef Call* previous = NULL
+        cdef Mark mark = None
+        cdef LinkBase link
+        cdef int flags = 0
+        cdef Py_ssize_t opened = len(self.marks)
+        for index in range(first, self.length):
+            call = &self.calls[index]
+            if call.record.kind != INIT:
+                (<LinkBase>call.link).admit(call)
+            flags |= call.record.flags
+            if call.record.flags & ON_THE_GPU and (<LinkBase>call.link).device >= 0:
+                if previous == NULL or not goes_with(call, previous):
+                    mark = Mark.__new__(Mark)
+                    mark.stream, mark.joined = call.stream, call.joined
+                    mark.first = call.record.sequence
+                    self.marks.append((<object>call.link, mark))
+                mark.flags |= call.record.flags
+                mark.last = call.record.sequence
+                previous = call
+        if flags & TIMED:
+            self.set_limit()
+        if self.marks and not has_runtime():
+            self.marks = []
+        for index in range(opened, len(self.marks)):
+            link, mark = self.marks[index]
+            mark.open(link)
+        if flags & OBSERVED:
+            self.observe(first, ending)
+        return 0
+
+    cdef int set_limit(self) except -1:
+        """Give the host backend's waits the links' shortest limit, and wake the watchdog."""
+        cdef native.ThreadState* thread = native.thread_state()
+        cdef LinkBase link
+        cdef double limit = INFINITY
+        for link in self.links:
+            link.watch()
+            if link.device < 0:
+                limit = min(limit, link.own_seconds or link.limit or INFINITY)
+        if self.outer_limit < 0:
+            self.outer_limit = thread.limit
+        thread.limit = limit
+        return 0
+
+    cdef int observe(self, Py_ssize_t first, bint ending) except -1:
+        cdef Py_ssize_t index
+        cdef LinkBase link
+        cdef Call* call
+        compared, checker = [], None
+        for index in range(first, self.length):
+            call = &self.calls[index]
+            link = <LinkBase>call.link
+            if link.checker is not None and call.record.kind < SPLIT:
+                checker = link.checker
+                if not is_capturing(call.stream if link.device >= 0 and has_runtime() else NULL):
+                    compared.append(request_for(link, call))
+            if link.ranges is not None and self.ranges is None and ending:
+                link.ranges.push(link.name, describe(&call.record, ""), self.length)
+                self.ranges = link.ranges
+        if compared:
+            checker(compared, self.grouped, self.grouped and native.thread_state().used)
+        return 0
+
+    cdef int perform_from(self, Py_ssize_t index) except -1:
+        cdef int status = c.ncclSuccess
+        cdef Call* call
+        while index < self.length:
+            call = &self.calls[index]
+            if call.function != NULL or call.record.flags & OBSERVED:
+                self.culprit = index
+                status = perform_with_care(<LinkBase>call.link, call)
+                index += 1
+            else:
+                self.culprit = NONE
+                with nogil:
+                    while index < self.length:
+                        call = &self.calls[index]
+                        if call.function != NULL or call.record.flags & OBSERVED:
+                            break
+                        status = perform((<LinkBase>call.link).comm, call)
+                        index += 1
+                        if status != c.ncclSuccess:
+                            break
+            self.answered(index - 1, status)
+            status = c.ncclSuccess
+        self.culprit = NONE
+        return 0
+
+    cdef inline int answered(self, Py_ssize_t index, int status) except -1:
+        if status == c.ncclInProgress:
+            self.in_progress = True
+        elif status != c.ncclSuccess:
+            self.culprit = index
+            symbol = symbol_of(self.calls[index].record.kind).encode()
+            native.check(status, symbol)
+        return 0
+
+    def finish(self, int status, interruption):
+        """Conclude once the library's group has ended, then do what was put off."""
+        if interruption is not None:
+            self.error = interruption
+        try:
+            self.conclude(status)
+            if self.steps and (status == c.ncclSuccess or status == c.ncclInProgress):
+                self.steps[0].run_together(self.steps)
+                self.steps = None
+        finally:
+            try:
+                self.cancel_steps(0)
+            finally:
+                for release in self.releases or ():
+                    release()
+
+    cdef int conclude(self, int status) except -1:
+        cdef LinkBase link
+        cdef Py_ssize_t index
+        cdef bint steps = self.length and self.calls[0].record.flags & IS_STEP
+        self.in_progress |= status == c.ncclInProgress
+        try:
+            if self.error is None and self.links:
+                native.check(status, "ncclGroupEnd")
+                for index in range(self.length):
+                    if self.calls[index].stream == NULL:
+                        (<LinkBase>self.calls[index].link).used_null = True
+                for link in self.links:
+                    if not self.in_progress:
+                        self.follow_up(link)
+                    elif not steps:
+                        link.unissued[self] = True
+                        swap_if(&link.current_state, READY, IN_PROGRESS)
+        except BaseException as error:
+            self.error = error
+        if self.outer_limit >= 0:
+            native.thread_state().limit = self.outer_limit
+        for link, sequence in self.links.items():
+            if sequence is not None:
+                link.returned = link.begun
+                link.release()
+                if self.error is None and not steps and link.verdict is not None:
+                    self.error = link.verdict
+        if self.ranges is not None:
+            self.ranges.pop()
+        if self.error is not None:
+            raise self.failure()
+        return 0
+
+    cdef int follow_up(self, LinkBase link) except -1:
+        for marked, mark in self.marks:
+            if marked is link:
+                (<Mark>mark).close(link, self.needed)
+        return 0
+
+    cdef object failure(self):
+        """Tell each link, and return the exception of the one that has most to say."""
+        cdef Call* call = NULL if self.culprit == NONE else &self.calls[self.culprit]
+        error, self.error, found = self.error, None, None
+        for link, sequence in self.links.items():
+            if sequence is not None:
+                named = call != NULL and <PyObject*>link == call.link
+                position = (self.culprit + 1, self.length) if named and self.grouped else None
+                first = call.record.sequence if named else sequence
+                own = link.failed(error, first, position, len(self.links) > 1)
+                if own is not None and (found is None or named):
+                    found = own
+        return error if found is None else found
+
+    cdef int cancel_steps(self, Py_ssize_t first) except -1:
+        while self.steps and len(self.steps) > first:
+            self.steps.pop().cancel()
+        return 0
+
+
+cdef inline bint goes_with(Call* call, Call* other) noexcept:
+    return call.link == other.link and call.stream == other.stream and call.joined == other.joined
+
+
+cdef Batch alone(LinkBase link, Call* call, sent, received, stream, other):
+    cdef Batch batch = Batch.__new__(Batch)
+    batch.add(link, call, sent, received, stream, other)
+    return batch
+
+
+cdef int perform_with_care(LinkBase link, Call* call) except? -42:
+    cdef int status = c.ncclSuccess, previous = NONE
+    cdef c.ncclResult_t progress = c.ncclSuccess
+    if link.needs_device and has_runtime():
+        previous = enter_device(link.device)
+    try:
+        if call.function != NULL:
+            (<object>call.function)(<intptr_t>link.comm, <size_t>call.stream)
+        else:
+            with nogil:
+                status = perform(link.comm, call)
+    finally:
+        leave_device(previous)
+    # A function does not say whether it returned InProgress, and nor do some of RCCL's.
+    if call.function != NULL or link.succeeds_early & (1u << call.record.kind):
+        if status == c.ncclSuccess and not call.record.flags & IS_STEP:
+            c.ncclCommGetAsyncError(link.comm, &progress)
+    return progress if progress == c.ncclInProgress else status

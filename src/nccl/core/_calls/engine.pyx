@@ -1,0 +1,35 @@
+"""The compiled part of core. A method describes its buffers, checks them, and fills one `Call`,
+which goes to the library by the road in road.pxi.
+
+Whatever is rare or ends in an exception is left to the Python modules beside this one. What must
+not be cut in two is here: Python runs no signal handler inside compiled code.
+"""
+
+cimport cython
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, intptr_t, uint8_t, uint16_t, uint64_t
+
+from nccl.bindings cimport cynccl as c
+from nccl.bindings._internal cimport dlpack, native
+from nccl.bindings._internal.native cimport atomic_add, atomic_read
+
+from nccl import _runtime
+from nccl.bindings._internal import symbols
+from nccl.core import _states
+from nccl.core._calls import elements, foreign, records, refusals
+from nccl.core.config import collective_struct
+from nccl.core.constants import CURRENT_STREAM
+from nccl.core.cuda import get_stream_ptr
+from nccl.core.typing import NcclRedOp
+
+include "record.pxi"
+include "link.pxi"
+include "views.pxi"
+include "streams.pxi"
+include "marks.pxi"
+include "checks.pxi"
+include "road.pxi"
+include "batch.pxi"
+include "groups.pxi"
+include "collectives.pxi"
+include "signals.pxi"

@@ -1,0 +1,131 @@
+# A thread's group.
+#
+# Its calls wait in a Batch and not in the library, which cannot take one back. Half a group, left
+# by an exception, would otherwise be launched and wait for ever for its other half.
+
+from cpython.contextvars cimport PyContextVar_New, PyContextVar_Set
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+
+import functools
+
+cdef extern from "Python.h":
+    int read_variable "PyContextVar_Get"(object, PyObject*, PyObject**) except -1
+
+# The library's groups belong to threads. This tells which of a thread's tasks opened one.
+cdef object group_owner = PyContextVar_New("nccl4py group", NULL)
+
+
+cdef inline Batch batch_of(native.ThreadState* thread):
+    cdef PyObject* owner = NULL
+    cdef Batch batch
+    if thread.batch == NULL:
+        batch = Batch.__new__(Batch)
+        batch.grouped, batch.steps, batch.releases = True, [], []
+        Py_INCREF(batch)
+        thread.batch = <PyObject*>batch
+    elif (<Batch>thread.batch).owner is not None:
+        read_variable(group_owner, NULL, &owner)
+        Py_XDECREF(owner)
+        if owner != <PyObject*>(<Batch>thread.batch).owner:
+            raise refusals.foreign_group()
+    return <Batch>thread.batch
+
+
+def open_group():
+    cdef native.ThreadState* thread = native.thread_state()
+    if thread.depth:
+        batch_of(thread)
+    native.check(c.ncclGroupStart(), "ncclGroupStart")
+    if thread.depth == 1:
+        batch = batch_of(thread)
+        batch.owner = object()
+        PyContextVar_Set(group_owner, batch.owner)
+
+
+@cython.final
+cdef class Group:
+    """What `group()` returns. It is compiled so that no interrupt can leave it open."""
+
+    cdef native.ThreadState* thread  # while it is open
+    cdef int depth
+    cdef Py_ssize_t calls, steps  # how many the thread's batch had when it opened
+    cdef Batch batch
+
+    def __enter__(self):
+        cdef native.ThreadState* thread = native.thread_state()
+        if self.thread != NULL:
+            raise refusals.NcclInvalid("this group is open already: call group() again.")
+        open_group()
+        self.thread, self.depth, self.batch = thread, thread.depth, batch_of(thread)
+        self.calls, self.steps = self.batch.length, len(self.batch.steps)
+
+    def __exit__(self, exc_type, exc_value, traceback):
+        cdef int status
+        if exc_type is not None:
+            self.abandon()
+            return
+        batch, self.batch, self.thread = self.batch, None, NULL
+        if forked and batch is not None and native.thread_state().batch != <PyObject*>batch:
+            raise refusals.forked_in_group()
+        batch = None
+        with nogil:
+            status = c.ncclGroupEnd()
+        native.check(status, "ncclGroupEnd")
+
+    def __del__(self):
+        # Some Pythons can raise an interrupt between __enter__ and the block.
+        self.abandon()
+
+    cdef int abandon(self) except -1:
+        cdef native.ThreadState* thread = native.thread_state()
+        batch, self.batch = self.batch, None
+        ours, self.thread = self.thread == thread, NULL
+        if ours and thread.batch == <PyObject*>batch and thread.depth >= self.depth:
+            abandon(self.depth - 1, self.calls, self.steps)
+        return 0
+
+    def __call__(self, function):
+        @functools.wraps(function)
+        @cython.binding(True)
+        def grouped(*args, **kwargs):
+            with Group():
+                return function(*args, **kwargs)
+
+        return grouped
+
+
+cpdef int abandon(int depth, Py_ssize_t calls=0, Py_ssize_t steps=0) except -1:
+    """Close groups until `depth` are left, and drop all but the first `calls` and `steps`."""
+    cdef native.ThreadState* thread = native.thread_state()
+    try:
+        if thread.batch != NULL:
+            batch = <Batch>thread.batch
+            batch.length = min(batch.length, max(calls, batch.issued))
+            batch.cancel_steps(steps)
+    finally:
+        for _ in range(thread.depth - depth):
+            try:
+                with nogil:
+                    c.ncclGroupEnd()
+            except Exception:  # the exception that brought us here says more
+                pass
+    return 0
+
+
+def defer_step(step):
+    """Keep a step for the end of this thread's group. False if no group is open."""
+    cdef native.ThreadState* thread = native.thread_state()
+    if thread.depth:
+        batch_of(thread).steps.append(step)
+    return thread.depth > 0
+
+
+def release_after_group(release):
+    """Call `release` now or, in a group, when that has ended in any way."""
+    cdef native.ThreadState* thread = native.thread_state()
+    if not thread.depth:
+        release()
+    elif thread.batch == NULL:
+        batch_of(thread).releases.append(release)
+    else:  # whichever task's group it is, its calls may use the resource
+        (<Batch>thread.batch).releases.append(release)

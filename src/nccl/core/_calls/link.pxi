@@ -1,0 +1,238 @@
+# What every call reads and writes of its communicator: the state, the holds and the history.
+
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+
+from _queue import SimpleQueue
+from collections import deque
+
+cdef extern from *:
+    """
+    #define swap_if(place, old, new) __sync_bool_compare_and_swap(place, old, new)
+    /* For what changes only in threads that are attached to the interpreter. */
+    #ifdef Py_GIL_DISABLED
+    #define attached_add(place, n) __atomic_add_fetch(place, n, __ATOMIC_SEQ_CST)
+    #else
+    #define attached_add(place, n) (*(place) += (n))
+    #endif
+    """
+    bint swap_if(int* place, int old, int new) noexcept nogil
+    void attached_add(int* place, int n) noexcept
+
+cdef enum:
+    HISTORY = 1024  # about as many launches as a GPU's queue takes
+
+cdef tuple STATES = tuple(_states.State)
+cdef int READY = _states.State.READY, IN_PROGRESS = _states.State.IN_PROGRESS
+cdef int FAILED = _states.State.FAILED, DESTROYING = _states.State.DESTROYING
+
+#: Links that have come to need the watchdog.
+newly_watched = SimpleQueue()
+
+
+cdef unsigned int bits(numbers):
+    return sum([1 << number for number in set(numbers)])
+
+
+cdef class LinkBase:
+    """A communicator's handle, with a count of the calls that hold it. Nothing frees a held one.
+
+    The subclass gives require(), closed_error(), failed(), fp8_kind(), custom_op(), lose_user(),
+    `limit` and `name`.
+    """
+
+    cdef void* comm  # the library may write this late, and from another thread
+    cdef int current_state
+    cdef int holds
+    cdef int group_holds
+    cdef public int rank, nranks, device
+    cdef int care  # the flags that every call gets
+    cdef bint used_null  # since its last call on another stream
+    cdef Framework framework  # whose current stream was last asked for
+
+    cdef Record* ring
+    cdef readonly uint64_t begun, returned, collectives
+    cdef uint64_t finished
+    cdef void* last_stream
+    cdef object given_stream, former_stream
+
+    cdef double own_seconds  # 0 for NCCL4PY_TIMEOUT's
+    cdef int watched
+    cdef public object verdict  # the failure that the program has yet to hear of, or has heard
+    cdef readonly dict unissued  # the batches that returned InProgress
+    cdef readonly object marks  # of work that may still be on a stream, oldest first
+    cdef list spare_events, captured
+    cdef readonly dict stages
+    cdef int sweeping
+
+    cdef bint orders_null, needs_device, lists_counts
+    cdef unsigned int rerouted, succeeds_early, rerouted_types, rerouted_ops  # sets, as bits
+    cdef object detours, checker, ranges
+
+    def __cinit__(self):
+        self.rank = self.device = -1
+        self.used_null = True  # raw callers may have
+        self.unissued, self.marks, self.spare_events, self.captured = {}, deque(), [], []
+        self.stages = {}
+        self.ring = <Record*>PyMem_Calloc(HISTORY, sizeof(Record))
+        if self.ring == NULL:
+            raise MemoryError
+
+    def __dealloc__(self):
+        PyMem_Free(self.ring)
+
+    @property
+    def handle(self):
+        return <intptr_t>self.comm
+
+    @handle.setter
+    def handle(self, intptr_t value):
+        self.comm = <void*>value
+
+    @property
+    def handle_ptr(self):
+        return <intptr_t>&self.comm
+
+    @property
+    def state(self):
+        return STATES[atomic_read(&self.current_state)]
+
+    @property
+    def closed(self):
+        return atomic_read(&self.current_state) >= DESTROYING
+
+    def move(self, int state, sources=None):
+        """Go to `state` if the table allows that from here, and `sources` too. True if it did."""
+        cdef int now
+        allowed = _states.SOURCES[state]
+        while True:
+            now = atomic_read(&self.current_state)
+            if now not in allowed or (sources is not None and now not in sources):
+                return False
+            if swap_if(&self.current_state, now, state):
+                return True
+
+    @property
+    def held(self):
+        return atomic_read(&self.holds) > 0
+
+    @property
+    def held_by_open_group(self):
+        return atomic_read(&self.group_holds) > 0
+
+    @cython.final
+    cdef inline int hold(self) except -1:
+        # Count first and look second; a closer does the reverse, so one sees the other.
+        attached_add(&self.holds, 1)
+        if atomic_read(&self.current_state) >= DESTROYING:
+            self.release()
+            raise self.closed_error()
+        return 0
+
+    @cython.final
+    cdef inline void release(self) noexcept:
+        attached_add(&self.holds, -1)
+
+    def holding(self, function, *arguments):
+        """Call `function(handle, *arguments)` while nothing can free the handle."""
+        cdef native.ThreadState* thread = native.thread_state()
+        self.hold()
+        thread.busy += 1
+        try:
+            return function(<intptr_t>self.comm, *arguments)
+        finally:
+            thread.busy -= 1
+            self.release()
+
+    def set_limit(self, double own, bint timed):
+        """Take `own` seconds in place of NCCL4PY_TIMEOUT. With `timed`, calls are watched."""
+        self.own_seconds = own
+        self.care = self.care | TIMED if timed else self.care & ~TIMED
+        if timed and self.comm != NULL:
+            self.watch()
+
+    def observe(self, detours, checker, ranges):
+        """Have the calls of this link pass by these."""
+        self.detours, self.checker, self.ranges = detours, checker, ranges
+        self.orders_null, self.needs_device = detours.orders_null, detours.needs_device
+        self.lists_counts = detours.lists_counts
+        self.rerouted = bits(map(records.KINDS.index, detours.kinds))
+        self.succeeds_early = bits(map(records.KINDS.index, detours.succeeds_early))
+        self.rerouted_types, self.rerouted_ops = bits(detours.datatypes), bits(detours.ops)
+        if checker is not None or ranges is not None or self.needs_device:
+            self.care |= OBSERVED
+
+    @cython.final
+    cdef inline int watch(self) except -1:
+        if self.device >= 0 and swap_if(&self.watched, 0, 1):
+            newly_watched.put(self)
+        return 0
+
+    def keep_watching(self):
+        """For the watchdog: whether the link has work out. If not, its next call will say so."""
+        swap_if(&self.watched, 1, 0)
+        owing = (self.marks or self.returned != self.begun) and not self.closed
+        return bool(owing) and swap_if(&self.watched, 0, 1)
+
+    @cython.final
+    cdef inline void admit(self, Call* call) noexcept:
+        """Number a call that is about to enter the library, and remember it."""
+        call.record.sequence = self.begun = self.begun + 1
+        call.record.collective = self.collectives = self.collectives + (call.record.kind < SEND)
+        self.ring[call.record.sequence % HISTORY] = call.record
+        self.last_stream = NULL if call.record.flags & JOINS_NULL else call.stream
+
+    @cython.final
+    cdef void flag(self, uint64_t first, uint64_t last, int flag) noexcept:
+        cdef uint64_t sequence
+        for sequence in range(first, last + 1):
+            if self.ring[sequence % HISTORY].sequence == sequence:
+                self.ring[sequence % HISTORY].flags |= flag
+
+    def flag_failed(self, uint64_t first, uint64_t last):
+        self.flag(first, last, FAILED_CALL)
+
+    def saw_finish(self, uint64_t sequence, size_t stream):
+        """Note that `stream` was idle after the call `sequence` had returned."""
+        if sequence == self.begun and <void*>stream == self.last_stream:
+            self.finished = sequence
+        self.captured = []
+        self.sweep()
+
+    def sweep(self):
+        """Take off the marks that their streams have passed. Returns what only they kept alive."""
+        return sweep(self)
+
+    def forget_work(self):
+        """Let go of what the library's work used, now that the communicator has been freed."""
+        self.unissued.clear()
+        self.marks.clear()
+        self.stages.clear()
+        self.given_stream = self.former_stream = None
+        self.spare_events, self.captured = [], []
+
+    def launch_deferred(self, batches):
+        """Do what had to wait until the library had launched these batches' calls."""
+        for batch in batches:
+            if self.unissued.pop(batch, None) is not None:
+                (<Batch?>batch).follow_up(self)
+
+    def history(self, uint64_t first=0):
+        cdef uint64_t sequence, last = self.begun
+        cdef Record record
+        found = []
+        for sequence in range(max(first, last - HISTORY + 1 if last > HISTORY else 1), last + 1):
+            record = self.ring[sequence % HISTORY]
+            if record.sequence != sequence:  # another thread has made calls meanwhile
+                continue
+            if record.flags & FAILED_CALL:
+                progress = "failed"
+            elif sequence > self.returned:
+                progress = "in library"
+            elif record.flags & CAPTURED:
+                progress = "captured"
+            elif self.device < 0 or sequence <= self.finished or record.flags & IS_STEP:
+                progress = "finished"
+            else:
+                progress = "queued"
+            found.append(describe(&record, progress))
+        return found

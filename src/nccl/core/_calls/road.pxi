@@ -1,0 +1,205 @@
+# The road from a filled `Call` to the library.
+
+cdef tuple SYMBOLS = (
+    "ncclAllReduce", "ncclReduce", "ncclBroadcast", "ncclAllGather", "ncclReduceScatter",
+    "ncclAlltoAll", "ncclGather", "ncclScatter", "ncclAllReduceWithBias", "ncclAlltoAllv",
+    "ncclBroadcast", "ncclReduce",
+)
+
+
+cdef str symbol_of(int kind):
+    return SYMBOLS[kind] if kind < len(SYMBOLS) else "ncclSend" if kind == SEND else "ncclRecv"
+
+
+cdef inline int submit(
+    LinkBase link, Call* call, View* send, View* recv, sent, received, stream, config
+) except -1:
+    """Issue or defer a call. `sent` and `received` are what keeps its buffers alive."""
+    choose_stream(link, call, stream, send, recv, sent, received)
+    if config is not None:
+        config = collective_struct(config, symbol_of(call.record.kind))
+        call.extra = native.address_of(config)
+    return dispatch(link, call, sent, received, stream, config)
+
+
+cdef inline int dispatch(LinkBase link, Call* call, sent, received, stream, other) except -1:
+    cdef int status = c.ncclInternalError
+    cdef native.ThreadState* thread
+    cdef unsigned int bit = 1u << call.record.kind
+    call.record.flags |= link.care
+    if link.orders_null and link.used_null and call.stream != NULL:
+        call.record.flags |= FOLLOWS_NULL
+    if link.succeeds_early & bit:
+        call.record.flags |= OBSERVED
+    if link.checker is not None:
+        line = records.calling_line()
+        call.record.where = <PyObject*>line
+    if link.rerouted & bit or call.record.flags & REROUTED:
+        if (detour := link.detours.reroute(request_for(link, call))) is not None:
+            call.function, other = <PyObject*>detour, (other, detour)
+    if atomic_read(&native.open_groups):
+        thread = native.thread_state()
+        if thread.depth:
+            thread.queued = True
+            return batch_of(thread).add(link, call, sent, received, stream, other)
+    if call.record.flags or call.function != NULL:
+        return alone(link, call, sent, received, stream, other).run()
+
+    # What Batch.run() comes to for a call that needs nothing else.
+    link.hold()
+    link.admit(call)
+    link.used_null |= call.stream == NULL
+    try:
+        with nogil:
+            status = perform(link.comm, call)
+    finally:
+        link.returned = link.begun
+        link.release()
+        if status == c.ncclInternalError:  # or it was interrupted
+            link.flag(call.record.sequence, call.record.sequence, FAILED_CALL)
+    if status != c.ncclSuccess:
+        alone(link, call, sent, received, stream, other).take_over(status)
+    return 0
+
+
+cdef inline int perform(void* comm, Call* a) except? -42 nogil:
+    cdef c.ncclRedOp_t op = <c.ncclRedOp_t>a.record.op
+    cdef int kind = a.record.kind, peer = a.record.peer
+    if a.extra != NULL:
+        if kind == WITH_BIAS:
+            return c.ncclAllReduceWithBias(
+                a.send, a.recv, a.count, a.datatype, op, comm, a.stream, a.extra
+            )
+        if kind >= ALL_TO_ALL_V:
+            return perform_uneven(comm, a, <size_t*>a.extra)
+        return perform_with_config(comm, a, <c.ncclCollConfig_t*>a.extra)
+    if kind == ALL_REDUCE:
+        return c.ncclAllReduce(a.send, a.recv, a.count, a.datatype, op, comm, a.stream)
+    if kind == SEND:
+        return c.ncclSend(a.send, a.count, a.datatype, peer, comm, a.stream)
+    if kind == RECV:
+        return c.ncclRecv(a.recv, a.count, a.datatype, peer, comm, a.stream)
+    if kind == REDUCE:
+        return c.ncclReduce(a.send, a.recv, a.count, a.datatype, op, peer, comm, a.stream)
+    if kind == BROADCAST:
+        return c.ncclBroadcast(a.send, a.recv, a.count, a.datatype, peer, comm, a.stream)
+    if kind == ALL_GATHER:
+        return c.ncclAllGather(a.send, a.recv, a.count, a.datatype, comm, a.stream)
+    if kind == REDUCE_SCATTER:
+        return c.ncclReduceScatter(a.send, a.recv, a.count, a.datatype, op, comm, a.stream)
+    if kind == ALL_TO_ALL:
+        return c.ncclAlltoAll(a.send, a.recv, a.count, a.datatype, comm, a.stream)
+    if kind == GATHER:
+        return c.ncclGather(a.send, a.recv, a.count, a.datatype, peer, comm, a.stream)
+    return c.ncclScatter(a.send, a.recv, a.count, a.datatype, peer, comm, a.stream)
+
+
+cdef int perform_with_config(void* comm, Call* a, c.ncclCollConfig_t* config) except? -42 nogil:
+    cdef c.ncclDataType_t t = a.datatype
+    cdef c.ncclRedOp_t op = <c.ncclRedOp_t>a.record.op
+    cdef int kind = a.record.kind, peer = a.record.peer
+    if kind == ALL_REDUCE:
+        return c.ncclAllReduceConfig(a.send, a.recv, a.count, t, op, comm, a.stream, config)
+    if kind == REDUCE:
+        return c.ncclReduceConfig(a.send, a.recv, a.count, t, op, peer, comm, a.stream, config)
+    if kind == BROADCAST:
+        return c.ncclBroadcastConfig(a.send, a.recv, a.count, t, peer, comm, a.stream, config)
+    if kind == ALL_GATHER:
+        return c.ncclAllGatherConfig(a.send, a.recv, a.count, t, comm, a.stream, config)
+    if kind == REDUCE_SCATTER:
+        return c.ncclReduceScatterConfig(a.send, a.recv, a.count, t, op, comm, a.stream, config)
+    if kind == ALL_TO_ALL:
+        return c.ncclAlltoAllConfig(a.send, a.recv, a.count, t, comm, a.stream, config)
+    if kind == GATHER:
+        return c.ncclGatherConfig(a.send, a.recv, a.count, t, peer, comm, a.stream, config)
+    return c.ncclScatterConfig(a.send, a.recv, a.count, t, peer, comm, a.stream, config)
+
+
+cdef int perform_uneven(void* comm, Call* a, size_t* table) except? -42 nogil:
+    """`table` has four rows: the counts to send, their places, and the same to receive."""
+    cdef int n = (<LinkBase>a.link).nranks, status, ended
+    if a.record.kind == ALL_TO_ALL_V and (<LinkBase>a.link).lists_counts:
+        return c.ncclAlltoAllv(
+            a.send, table, table + n, a.recv, table + 2 * n, table + 3 * n, a.datatype, comm,
+            a.stream,
+        )
+    if (status := c.ncclGroupStart()) != c.ncclSuccess:
+        return status
+    try:
+        status = perform_for_each_rank(comm, a, table, n)
+    finally:
+        ended = c.ncclGroupEnd()
+    return status or ended
+
+
+cdef int perform_for_each_rank(void* comm, Call* a, size_t* table, int n) except? -42 nogil:
+    cdef size_t size = (<Element>a.record.element).part_size, sent, received
+    cdef int peer, status
+    cdef bint own
+    cdef char* send
+    cdef char* recv
+    for peer in range(n):
+        own = peer == (<LinkBase>a.link).rank
+        sent, send = table[peer], <char*>a.send + size * table[n + peer]
+        received, recv = table[2 * n + peer], <char*>a.recv + size * table[3 * n + peer]
+        if a.record.kind == REDUCE_SCATTER_V:
+            status = c.ncclReduce(
+                send, recv if own else NULL, sent, a.datatype, <c.ncclRedOp_t>a.record.op, peer,
+                comm, a.stream,
+            )
+        elif a.record.kind == ALL_GATHER_V or n == 1:
+            status = c.ncclBroadcast(
+                send if own else recv, recv, received, a.datatype, peer, comm, a.stream
+            )
+        else:
+            status = c.ncclSend(send, sent, a.datatype, peer, comm, a.stream)
+            status = status or c.ncclRecv(recv, received, a.datatype, peer, comm, a.stream)
+        if status != c.ncclSuccess:
+            return status
+    return c.ncclSuccess
+
+
+def submit_uneven(
+    LinkBase link not None, str kind, Described send not None, Described recv not None, table, op,
+    stream,
+):
+    """Issue or defer a collective with counts, whose `table` is as perform_uneven() reads it."""
+    cdef Call call
+    begin(&call, records.KINDS.index(kind), NONE)
+    call.send, call.recv, call.extra = send.view.ptr, recv.view.ptr, native.address_of(table)
+    call.link = <PyObject*>link
+    same_element(&send.view, &recv.view, "recvbuf", call.record.kind != REDUCE_SCATTER_V)
+    if call.record.kind != REDUCE_SCATTER_V:
+        as_move(&call, &send.view, 0)
+    else:
+        as_reduction(link, &call, &send.view, 0, op)
+    call.layout = 0
+    choose_stream(link, &call, stream, &send.view, &recv.view, send.owner, recv.owner)
+    dispatch(link, &call, send.owner, recv.owner, stream, table)
+
+
+def submit_function(LinkBase link not None, str kind, int peer, function, stream, Described sent):
+    """Issue or defer `function(comm, stream)`, for a call that has no compiled form."""
+    cdef Call call
+    begin(&call, records.KINDS.index(kind), peer)
+    call.function = <PyObject*>function
+    if sent is None:
+        call.stream = <void*><size_t>stream_handle(link, stream)
+    else:
+        as_move(&call, &sent.view, sent.view.count)
+        choose_stream(link, &call, stream, &sent.view, &sent.view, sent.owner, sent.owner)
+    dispatch(link, &call, sent, sent, stream, function)
+
+
+def perform_steps(steps):
+    """Make calls that wait for other ranks, each given as (link, child, kind, function)."""
+    cdef Call call
+    cdef Batch batch = Batch.__new__(Batch)
+    for link, child, kind, function in steps:
+        begin(&call, INIT if link is None else records.KINDS.index(kind), NONE)
+        call.function, call.record.flags = <PyObject*>function, IS_STEP
+        batch.add(link or child, &call, function, function, None, None)
+        if child is not None:
+            batch.links[child] = None
+    batch.grouped = len(steps) > 1
+    batch.run()

@@ -1,0 +1,37 @@
+# Catching the signal that asks for a dump. Python's own handlers would wait for the main thread,
+# which in a job that hangs is usually blocked in C.
+
+from libc.signal cimport SIG_DFL, SIGUSR1, SIGUSR2
+from posix.signal cimport SA_RESTART, kill, sigaction, sigaction_t
+from posix.unistd cimport getpid
+
+cdef sigaction_t ours, usual
+cdef int caught_signal = 0
+
+
+cdef void note_signal(int number) noexcept nogil:
+    swap_if(&caught_signal, 0, 1)
+
+
+def catch_signal(int number):
+    ours.sa_handler, ours.sa_flags = note_signal, SA_RESTART
+    sigaction(number, &ours, &usual)
+
+
+def signal_was_caught():
+    return swap_if(&caught_signal, 1, 0)
+
+
+def release_signal(int number, bint deliver):
+    """Give the signal its usual effect from now on and, with `deliver`, once at once.
+
+    The two that exist for such requests are not delivered if that would end the process.
+    """
+    cdef sigaction_t present
+    if deliver and number in (SIGUSR1, SIGUSR2) and usual.sa_handler == SIG_DFL:
+        return
+    sigaction(number, NULL, &present)
+    if present.sa_handler == ours.sa_handler:
+        sigaction(number, &usual, NULL)
+    if deliver:
+        kill(getpid(), number)

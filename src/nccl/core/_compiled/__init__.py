@@ -1,1 +1,0 @@
-"""The hot path: describing buffers, checking calls and issuing them."""

@@ -1,0 +1,161 @@
+"""The thread that keeps time for work on a GPU, and answers the signal that asks for a dump.
+
+An abort lets a stuck kernel end as if it had done its work. So a communicator is aborted only when
+the program is in a call of ours that can raise. Otherwise the process ends.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import sys
+import time
+from _queue import Empty
+from contextlib import suppress
+
+from nccl import _backend, _settings
+from nccl._errors import NcclInvalid
+from nccl._waiting import Background, wait_until
+from nccl.core._calls import engine
+from nccl.core._lifecycle import dumping
+from nccl.core._lifecycle.link import Link
+
+EXIT_STATUS = 124  # as of timeout(1)
+_TICK = 0.02
+_SIGNAL_TICK = 0.1
+_LONGEST_TICK = 1.0  # a process that was stopped has not been waiting
+_GRACE = 1.0
+_GRACE_IF_BLOCKED = 0.25
+_GRACE_AFTER_ABORT = 10.0
+
+_started: dict[str, object] = {}
+
+
+def start() -> None:
+    """See that the watchdog runs, if this process has any use for it."""
+    number = _settings.dump_signal()
+    if number and _started.setdefault("signal", claim := [number]) is claim:
+        engine.catch_signal(number)
+        engine.newly_watched.put(None)
+    if number or _backend.get().on_gpu:
+        thread = Background(_watch)
+        if _started.setdefault("thread", thread) is thread and not thread.start(or_here=False):
+            del _started["thread"]
+
+
+def _watch() -> None:
+    # For each link that has work out: the oldest call, and how long that has been the oldest.
+    waits: dict[Link, tuple[int, float]] = {}
+    sweeper = None
+    while True:
+        with suppress(Empty):
+            patience = 0 if waits else _SIGNAL_TICK if "signal" in _started else None
+            while True:
+                if (link := engine.newly_watched.get(timeout=patience)) is not None:
+                    waits.setdefault(link, (0, 0.0))
+                link, patience = None, 0
+        if engine.signal_was_caught():
+            _answer_signal()
+        if not waits:
+            continue
+        before = time.monotonic()
+        # Asking the GPU, or freeing a buffer, can block behind the very kernel that is stuck.
+        if sweeper is None or sweeper.done:
+            sweeper = _sweep(list(waits))
+        time.sleep(_TICK)
+        waits = _keep_time(waits, min(time.monotonic() - before, _LONGEST_TICK))
+
+
+def _sweep(links: list[Link]) -> Background:
+    def sweep() -> None:
+        for link in links:
+            _backend.get().on_device(link.device, link.sweep)
+
+    sweeper = Background(sweep)
+    sweeper.start()
+    return sweeper
+
+
+def _keep_time(
+    waits: dict[Link, tuple[int, float]], passed: float
+) -> dict[Link, tuple[int, float]]:
+    later = {}
+    for link, (oldest, waited) in waits.items():
+        if link.keep_watching():
+            waited = waited + passed if link.oldest_unfinished == oldest else 0.0
+            if link.held_by_open_group or link.heard:
+                waited = 0.0
+            later[link] = link.oldest_unfinished, waited
+            with suppress(NcclInvalid):
+                _judge(link, waited)
+    return later
+
+
+def _judge(link: Link, waited: float) -> None:
+    seconds = link.limit
+    if seconds is None or waited < seconds or link.verdict is not None:
+        return
+    # synchronize and the steps have limits of their own.
+    if link.held and (link.returned == link.begun or (link.attempt and not link.attempt.done)):
+        return
+    link.stall(seconds, "a call to finish")
+    Background(lambda: _enforce(link, seconds)).start()
+
+
+def _enforce(link: Link, seconds: float) -> None:
+    def settled() -> bool:
+        return link.heard or link.closed or link.verdict is None or link.withdraw_verdict()
+
+    if wait_until(settled, _GRACE_IF_BLOCKED):
+        return
+    if link.returned != link.begun:  # the program is blocked in a call, which will raise
+        link.close("was aborted when a wait timed out", abort=True)
+        if wait_until(lambda: link.heard, _GRACE_AFTER_ABORT):
+            return
+    elif wait_until(settled, max(seconds, _GRACE) if link.keeps else _GRACE):
+        return
+    if (verdict := link.verdict) is not None:
+        _end_process(link, verdict)
+
+
+def _end_process(link: Link, verdict: BaseException) -> None:
+    def report() -> None:
+        link.record_failure(verdict)
+        cause = str(verdict).partition("; the communicator")[0].rstrip(".")
+        os.write(
+            2,
+            f"nccl4py: {type(verdict).__name__}: {cause}.\nThe program is in no call that could "
+            "raise this, and would go on with results that are not there, so the process ends. "
+            "Wait with comm.synchronize() to get an exception, or raise comm.timeout or "
+            "NCCL4PY_TIMEOUT.\n".encode(errors="replace"),
+        )
+        faulthandler.dump_traceback(2)
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+    reporter = Background(report)  # a full pipe or a dead file server must not keep us
+    reporter.start()
+    reporter.wait(_GRACE_AFTER_ABORT)
+    os._exit(EXIT_STATUS)
+
+
+def _signal() -> int:
+    claim = _started["signal"]
+    assert isinstance(claim, list)
+    return claim[0]
+
+
+def _answer_signal() -> None:
+    writer = Background(lambda: dumping.dump("signal"))
+    writer.start()
+    writer.wait(_GRACE_AFTER_ABORT)
+    engine.release_signal(_signal(), deliver=True)
+
+
+def _start_afresh() -> None:
+    if "signal" in _started:
+        engine.release_signal(_signal(), deliver=False)
+    _started.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

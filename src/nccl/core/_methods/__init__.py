@@ -1,0 +1,1 @@
+"""The methods of `Communicator` that are not compiled, by subject."""

@@ -1,0 +1,156 @@
+"""What most programs need besides the collectives, built on them."""
+
+from __future__ import annotations
+
+import os
+import struct
+from itertools import accumulate, pairwise
+from typing import Any, SupportsIndex, TypeVar
+
+from nccl._errors import NcclInvalid
+from nccl.bindings._internal import native
+from nccl.core._calls import refusals
+from nccl.core._calls.engine import Described, Group
+from nccl.core._calls.staging import stage
+from nccl.core._lifecycle.link import Link
+from nccl.core._methods.uneven import Uneven
+from nccl.core.constants import CURRENT_STREAM
+from nccl.core.typing import MAX, NcclBufferSpec, NcclStreamSpec
+
+T = TypeVar("T")
+
+# A pickle's size or, if there is none, minus the size of the words on why.
+_SIZE = struct.Struct("<q")
+
+
+class Everyday(Uneven):
+    """All but `sendrecv` return when the call has finished, so they cannot be grouped."""
+
+    def barrier(self, *, timeout: float | None = None) -> None:
+        """Return when every rank has called it, and this communicator's work is done."""
+        token = stage(self._outside_group("barrier"), "objects", 1).part(0, 1)
+        self.allreduce(token, token, MAX)
+        self.synchronize(timeout=timeout)
+
+    def sendrecv(
+        self,
+        sendbuf: NcclBufferSpec | None,
+        dest: SupportsIndex | None,
+        recvbuf: NcclBufferSpec | None,
+        source: SupportsIndex | None,
+        *,
+        stream: NcclStreamSpec | None = None,
+    ) -> None:
+        """Send to `dest` and receive from `source` together. None for either skips that half."""
+        link = self._ready()
+        for name, peer in (("dest", dest), ("source", source)):
+            if peer is not None:
+                refusals.rank_or_raise(name, peer, link.nranks)
+        if dest is not None and source is not None:
+            sent = Described(link, sendbuf, "sendbuf", CURRENT_STREAM)
+            into = Described(link, recvbuf, "recvbuf", CURRENT_STREAM)
+            if max(sent.ptr, into.ptr) < min(sent.ptr + sent.nbytes, into.ptr + into.nbytes):
+                raise refusals.overlap("never")
+        with Group():
+            if dest is not None:
+                self.send(sendbuf, dest, stream=stream)  # pyright: ignore[reportArgumentType]
+            if source is not None:
+                self.recv(recvbuf, source, stream=stream)  # pyright: ignore[reportArgumentType]
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's place among the communicator's ranks on its machine.
+
+        `from_env` and its kin know it. With any other communicator of several GPUs, every rank
+        must make the first use, which is a collective.
+        """
+        link = self._ready("identify")
+        if link.local_rank is None:
+            if link.nranks == 1 or link.device < 0:
+                return link.rank
+            machines = self.allgather_object(os.uname().nodename)
+            link.local_rank = machines[: link.rank].count(machines[link.rank])
+        return link.local_rank
+
+    @local_rank.setter
+    def local_rank(self, value: int) -> None:
+        self._link.local_rank = value
+
+    def broadcast_object(self, obj: T | None, root: SupportsIndex = 0) -> T:
+        """A copy of the root's `obj`, on every rank. Unpickling trusts the root."""
+        link = self._outside_group("broadcast_object")
+        root = refusals.rank_or_raise("root", root, link.nranks)
+        data, sizes = self._announce(obj, link.rank == root)
+        staged = stage(link, "objects", sizes[root])
+        staged.write(0, data)
+        everyones = staged.part(0, sizes[root])
+        self.broadcast(everyones, everyones, root)
+        self.synchronize()
+        return _unpickled(staged.read(0, sizes[root]), [sizes[root]])[0]
+
+    def allgather_object(self, obj: T) -> list[T]:
+        """Copies of all ranks' `obj`, in rank order. Unpickling trusts those ranks."""
+        self._outside_group("allgather_object")
+        data, sizes = self._announce(obj, True)
+        return _unpickled(self._allgather_bytes(data, sizes), sizes)
+
+    def gather_object(self, obj: T, root: SupportsIndex = 0) -> list[T] | None:
+        """`allgather_object` for the root alone; the other ranks get None."""
+        link = self._outside_group("gather_object")
+        root = refusals.rank_or_raise("root", root, link.nranks)
+        data, sizes = self._announce(obj, True)
+        sent = [len(data) * (peer == root) for peer in range(link.nranks)]
+        received = sizes if link.rank == root else [0] * link.nranks
+        end = len(data) + sum(received)
+        staged = stage(link, "objects", end)
+        staged.write(0, data)
+        self.alltoallv(staged.part(0, len(data)), staged.part(len(data), end), sent, received)
+        self.synchronize()
+        return _unpickled(staged.read(len(data), end), sizes) if link.rank == root else None
+
+    def _outside_group(self, name: str) -> Link:
+        if native.group_depth():
+            raise NcclInvalid(f"{name}() waits, so it cannot be in a group: call it after.")
+        return self._ready()
+
+    def _announce(self, obj: object, sends: bool) -> tuple[bytes, list[int]]:
+        """This rank's pickle, and the size of each rank's. All raise if any has none."""
+        import pickle
+
+        cause = None
+        try:
+            data = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL) if sends else b""
+        except Exception as error:
+            cause, data = error, f"{type(error).__name__}: {error}".encode(errors="replace")
+        own = _SIZE.pack(-len(data) if cause else len(data))
+        announced = self._allgather_bytes(own, [_SIZE.size] * self.nranks)
+        sizes = [size for (size,) in _SIZE.iter_unpack(announced)]
+        if min(sizes) >= 0:
+            return data, sizes
+        first = next(rank for rank, size in enumerate(sizes) if size < 0)
+        only_first = [-size * (rank == first) for rank, size in enumerate(sizes)]
+        why = self._allgather_bytes(data * (self.rank == first), only_first).decode()
+        raise pickle.PicklingError(
+            f"rank {first} could not pickle its object ({why}), so nothing was sent: pass plain "
+            "data, or objects of classes that can be imported."
+        ) from cause
+
+    def _allgather_bytes(self, data: bytes, sizes: list[int]) -> bytes:
+        link = self._link
+        staged, start = stage(link, "objects", sum(sizes)), sum(sizes[: link.rank])
+        self.synchronize()
+        staged.write(start, data)
+        own, everyones = staged.part(start, start + len(data)), staged.part(0, sum(sizes))
+        if len(set(sizes)) == 1:
+            self.allgather(own, everyones)
+        else:
+            self.allgatherv(own, everyones, sizes)
+        self.synchronize()
+        return staged.read(0, sum(sizes))
+
+
+def _unpickled(joined: bytes, sizes: list[int]) -> list[Any]:
+    import pickle
+
+    view = memoryview(joined)
+    return [pickle.loads(view[start:stop]) for start, stop in pairwise([0, *accumulate(sizes)])]
