@@ -200,10 +200,10 @@ def test_null_communicator_is_an_error_not_a_crash():
 
 
 def test_short_or_null_struct_argument_is_an_error_not_a_crash():
-    for bad in (0, bytes(5)):
-        with pytest.raises((b.NCCLError, ValueError, TypeError)):
+    for bad, message in [(0, "must not be null"), (bytes(5), "buffer length must be 128")]:
+        with pytest.raises(ValueError, match=message):
             b.comm_init_rank(1, bad, 0)
-    with pytest.raises((b.NCCLError, ValueError)):
+    with pytest.raises(ValueError, match="2 values are needed"):
         b.comm_init_all(2, [0])
     with pytest.raises((b.NCCLError, TypeError)):
         b.comm_init_rank_config(1, b.get_unique_id(), 0, b.SimInfo())
@@ -269,6 +269,17 @@ def test_a_copy_of_an_id_is_writable_and_its_own():
     )
 
 
+def test_a_struct_over_scattered_bytes_is_a_copy_that_refuses_writes():
+    made = b.UniqueId.from_buffer(np.arange(256, dtype=np.uint8)[::2])
+    assert bytes(made) == bytes(range(0, 256, 2)) and memoryview(made).readonly
+
+
+def test_the_place_of_a_handle_that_is_yet_to_come_outlives_its_owner():
+    place = b.Comm()._returned().handle_ptr
+    others = [b.Comm() for _ in range(1000)]
+    assert place not in [each.handle_ptr for each in others]
+
+
 def test_config_starts_unset_and_owns_its_strings():
     config = b.Config()
     assert (config.size_, config.magic, config.blocking) == (120, 0xCAFEBEEF, -(2**31))
@@ -276,6 +287,9 @@ def test_config_starts_unset_and_owns_its_strings():
     config.net_name = "".join(["Sock", "et"])
     config.max_ctas = 4
     gc.collect()
+    _reusing_freed_memory = [f"{number:06}".encode() for number in range(1000)]
+    with pytest.raises(TypeError, match="net_name is a pointer"):
+        pickle.dumps(config)
     view = b.Config.from_ptr(config.ptr, readonly=True, owner=config)
     del config
     assert (view.net_name, view.max_ctas) == ("Socket", 4)

@@ -10,6 +10,7 @@ import pytest
 
 import nccl.core as nc
 from nccl.bindings import nccl as bindings
+from nccl.core.config import communicator_struct, is_blocking
 from support import profiles
 from support.altered import altered_host_backend
 from support.checks import assert_works, refused
@@ -130,7 +131,16 @@ def test_oldest_release_warns_in_split_too(tmp_path):
     run_script(source, env={"NCCL_LIBRARY": profiles.build("6.2", tmp_path)})
 
 
+@pytest.mark.thread_unsafe(reason="it sets a variable")
+@pytest.mark.parametrize(("value", "blocking"), [("0 ", False), ("1", True), ("0x1", True)])
+def test_rccls_variable_overrides_the_mode(monkeypatch, value, blocking):
+    monkeypatch.setenv("NCCL_COMM_BLOCKING", value)
+    assert is_blocking(nc.NCCLConfig(blocking=not blocking)) is blocking
+
+
 def test_min_ctas_alone_works():
+    # RCCL compares it with an unset maximum, which the host backend does not.
+    assert communicator_struct(nc.NCCLConfig(min_ctas=2)).max_ctas >= 2
     with init(min_ctas=2) as comm:
         assert_works(comm)
 

@@ -143,6 +143,7 @@ def test_mem_alloc_uses_the_chosen_gpu_and_restores_the_current_one():
     buffer = mem_alloc(8, device=1)
     assert (buffer.__dlpack_device__(), stand_in.current_device()) == ((10, 1), 0)
     assert Buffer.from_handle(buffer.handle, 8).device_id == 1
+    assert mem_alloc(0).handle  # HIP gives a null pointer for no bytes
     del buffer
     assert (controls().standInLiveObjects(), stand_in.current_device()) == (live, 0)
     with pytest.raises(NcclInvalid, match="no GPU 2: this process sees 2"):

@@ -61,6 +61,15 @@ def test_a_copy_waits_for_its_stream():
 
 @needs_hip_python
 @on_stand_in()
+def test_asking_for_the_host_backend_too_late_leaves_devices_on_the_gpu():
+    Device()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NCCL4PY_BACKEND", "host")
+        assert Device().name == "stand-in GPU"
+
+
+@needs_hip_python
+@on_stand_in()
 def test_a_wrong_device_number_is_refused():
     for number in (-1, 2, 2**32):
         with pytest.raises(ValueError, match="device_id must be from 0"):

@@ -54,7 +54,7 @@ def test_the_same_program_gives_the_same_result(where):
 
 def test_each_rank_has_a_device_and_it_is_the_cpu():
     source = """
-        import numpy as np, pytest
+        import numpy as np, pytest, types
         import nccl.core as nc
         from cuda.core import Buffer, Device, system
 
@@ -64,11 +64,14 @@ def test_each_rank_has_a_device_and_it_is_the_cpu():
         with pytest.raises(ValueError, match="from 0 to 63"):
             Device(64)
         buffer = Buffer.allocate(3)
-        np.from_dlpack(buffer)
+        assert np.from_dlpack(buffer).size == 3
         assert (buffer.device_id, buffer.is_host_accessible) == (-1, True)
         assert nc.mem_alloc(1).memory_resource.device is Device(5)
         stream = Device().create_stream()
         assert nc.cuda.get_event_ptr(stream.record()) > 0
+        on_a_gpu = types.SimpleNamespace(is_host_accessible=False, deallocate=lambda *_, **__: None)
+        with pytest.raises(BufferError, match="GPU memory"):
+            buffer.copy_from(Buffer.from_handle(buffer.handle, 3, on_a_gpu), stream=stream)
         stream.close()
         with pytest.raises(RuntimeError, match="has been closed"):
             stream.sync()

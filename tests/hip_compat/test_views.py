@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
-from nccl import _runtime
+from nccl import _arrays, _runtime
 from nccl._hip_compat.cuda_core_shim.utils import StridedMemoryView, args_viewable_as_strided_memory
 from support import stand_in
 from support.arrays import dtype_named
@@ -93,6 +93,30 @@ def test_the_producer_gets_the_stream_in_its_own_numbering(device_type, asked):
 def test_what_cannot_be_viewed(obj, stream, message):
     with pytest.raises(BufferError, match=message):
         StridedMemoryView(obj, stream)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"shape": (-1, -2)}, "its shape is"),
+        ({"strides": (8, 8)}, "do not match its shape"),
+        ({"shape": (2**61,)}, "out of range"),
+    ],
+)
+def test_a_description_that_makes_no_sense(fields, message):
+    with pytest.raises(ValueError, match=message):
+        _arrays.read(CudaArrayInterface(np.zeros(2), **fields), "array", None)
+
+
+def test_the_stride_of_an_axis_of_one_element_may_be_anything():
+    found = _arrays.read(CudaArrayInterface(np.zeros((1, 2)), strides=(3, 8)), "array", None)
+    assert found.strides[1] == 1
+
+
+def test_the_arrays_own_dtype_names_what_the_interface_cannot():
+    array = CudaArrayInterface(np.zeros(2, np.uint16), typestr="|V2")
+    array.dtype = dtype_named("bfloat16")
+    assert _arrays.read(array, "array", None).dtype.name == "bfloat16"
 
 
 @pytest.mark.parametrize("version", [2, 3])
