@@ -1,49 +1,20 @@
-"""`from_env` on made-up launcher variables and a made-up number of GPUs."""
+"""`from_env` on made-up launcher variables."""
 
+import contextlib
+import ctypes
 import os
+import re
 import sys
 
 import pytest
 
 import nccl.core as nccl
-from nccl import _runtime
-from nccl._launch import launchers
+from launch.variables import FLUX, MPICH, OPEN_MPI, PALS, RUN, SBATCH, SRUN, TORCHRUN
+from nccl._launch import diagnosis, gpus, launchers
 from support.launchers import launch_environment
 from support.scripts import run_script, start_script
 
 pytestmark = pytest.mark.thread_unsafe(reason="changes the environment")
-
-TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1"
-OPEN_MPI = "OMPI_COMM_WORLD_RANK=6 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=2"
-MPICH = "PMI_RANK=7 PMI_SIZE=8 MPI_LOCALRANKID=3"
-SRUN = "SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_PROCID=3 SLURM_NTASKS=4 SLURM_LOCALID=1"
-SBATCH = "SLURM_JOB_ID=9 ENVIRONMENT=BATCH SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_LOCALID=0"
-RUN = "NCCL4PY_RANK=1 NCCL4PY_NRANKS=2"
-
-
-@pytest.fixture
-def export(monkeypatch):
-    """Gives the test an environment with no launcher, and a way to add to it."""
-    prefixes = ("SLURM", "OMPI", "PMI", "MASTER_", "NCCL_HOSTID", "NCCL4PY_SHARE", "NCCL4PY_REND")
-    variables = {k: v for k, v in os.environ.items() if not k.startswith(prefixes)}
-    monkeypatch.setattr(os, "environ", variables)
-    return lambda text: variables.update(word.split("=") for word in text.split())
-
-
-@pytest.fixture
-def gpu_for(export, monkeypatch):
-    """The GPU chosen under some variables, on a machine that shows so many."""
-
-    def choose(variables, gpus):
-        chosen = []
-        export(variables)
-        monkeypatch.setattr(_runtime, "available", lambda: True)
-        monkeypatch.setattr(_runtime, "device_count", lambda: gpus)
-        monkeypatch.setattr(_runtime, "set_device", chosen.append)
-        launchers.choose_gpu(launchers.detect())
-        return chosen[0]
-
-    return choose
 
 
 @pytest.mark.parametrize(
@@ -62,6 +33,17 @@ def gpu_for(export, monkeypatch):
         (SBATCH, None),
         ("SLURM_JOB_ID=9 SLURM_NTASKS=4", None),
         ("RANK= WORLD_SIZE=", None),
+        (FLUX, (2, 4)),
+        (f"{FLUX} PMI_RANK=2 PMI_SIZE=4 PALS_RANKID=2", (2, 4)),
+        (f"{FLUX} {TORCHRUN}", (5, 8)),
+        (f"{FLUX} {RUN}", (1, 2)),
+        ("FLUX_URI=local:///run/flux", None),
+        (f"{PALS} PMI_RANK=5 PMI_SIZE=8", (5, 8)),
+        (f"{PALS} PMIX_RANK=5 WORLD_SIZE=8", (5, 8)),
+        (f"{SBATCH} {PALS} WORLD_SIZE=8", (5, 8)),
+        ("RANK=0 WORLD_SIZE=1 LOCAL_RANK=3", (0, 1)),
+        (f"{SBATCH} RANK=0 WORLD_SIZE=1", (0, 1)),
+        ("LOCAL_RANK=0", None),
     ],
 )
 def test_the_innermost_launcher_gives_rank_and_size(export, variables, expected):
@@ -87,6 +69,16 @@ def test_the_innermost_launcher_gives_rank_and_size(export, variables, expected)
         (f"{SRUN} NCCL4PY_SHARE_GPU=1", "mpi4py.*or set NCCL4PY_RENDEZVOUS_DIR"),
         (f"{SRUN} NCCL4PY_SHARE_GPU=1 NCCL4PY_RENDEZVOUS_DIR=/dev/null/x", "writable folder"),
         ("NCCL4PY_SHARE_GPU=maybe", "must be 0 or 1"),
+        (PALS, "PALS_APINFO names no file.*set WORLD_SIZE"),
+        ("PALS_RANKID=0 PALS_APINFO=/dev/null", "PALS_APINFO names no file"),
+        ("FLUX_TASK_RANK=0", "FLUX_JOB_SIZE is not set"),
+        ("LOCAL_RANK=1", "LOCAL_RANK=1 shows that this process is one of several"),
+        ("PALS_LOCAL_SIZE=2", "PALS_LOCAL_SIZE=2 shows"),
+        ("MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2", "MV2_COMM_WORLD_SIZE=2 shows"),
+        (f"RANK=0 WORLD_SIZE=1 {SRUN}", "WORLD_SIZE says.*alone, and SLURM_NTASKS=4"),
+        (f"RANK=0 WORLD_SIZE=1 {OPEN_MPI}", "alone, and OMPI_COMM_WORLD_SIZE=8"),
+        (f"PMI_RANK=0 PMI_SIZE=1 {FLUX}", "alone, and FLUX_JOB_SIZE=4"),
+        (f"SLURM_PROCID=0 SLURM_NTASKS=1 {PALS}", "PALS_APINFO names no file"),
     ],
 )
 def test_wrong_variables_are_named(export, variables, message):
@@ -96,41 +88,73 @@ def test_wrong_variables_are_named(export, variables, message):
 
 
 @pytest.mark.parametrize(
-    ("variables", "gpus", "expected"),
-    [
-        (TORCHRUN, 4, 1),
-        (OPEN_MPI, 4, 2),
-        (MPICH, 4, 3),
-        (SRUN, 4, 1),
-        (RUN, 4, 1),
-        (f"{SRUN} PMI_RANK=3 PMI_SIZE=4", 4, 1),
-        (SRUN, 1, 0),
-        (MPICH, 1, 0),
-        (f"{SRUN} SLURM_LOCALID=3 SLURM_GPUS_PER_TASK=2", 2, 1),
-        (f"{MPICH} NCCL4PY_SHARE_GPU=1", 2, 1),
-        (f"{RUN} NCCL4PY_SHARE_GPU=1", 1, 0),
-    ],
+    "inner",
+    ["RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=none", "PMI_RANK=0 PMI_SIZE=1 PMI_FD=8"],
 )
-def test_the_gpu_follows_the_local_rank(gpu_for, variables, gpus, expected):
-    assert gpu_for(variables, gpus) == expected
+def test_a_launcher_s_only_rank_among_several_tasks_is_warned(export, inner):
+    export(f"{SRUN} {inner}")
+    with pytest.warns(RuntimeWarning, match="only rank, though SLURM_NTASKS=4"):
+        nccl.Communicator.from_env().destroy()
 
 
 @pytest.mark.parametrize(
-    ("variables", "gpus", "message"),
+    ("variables", "doubted"),
     [
-        (MPICH, 2, "more ranks than GPUs.*4 ranks.*2 GPUs"),
-        (RUN, 1, "more ranks than GPUs.*--share-gpu"),
-        ("RANK=1 WORLD_SIZE=2", 2, "LOCAL_RANK is not set"),
+        (f"{SRUN} RANK=0 WORLD_SIZE=4", True),  # Exported once, by the batch script.
+        (f"{SRUN} RANK=3 WORLD_SIZE=4", False),
+        (f"{SRUN} RANK=0 WORLD_SIZE=4 TORCHELASTIC_RUN_ID=none", False),
+        (f"{SRUN} {TORCHRUN}", False),
     ],
 )
-def test_no_gpu_can_be_chosen(gpu_for, variables, gpus, message):
-    with pytest.raises(nccl.NcclInvalid, match=message):
-        gpu_for(variables, gpus)
+def test_variables_that_contradict_the_launcher_are_doubted(export, variables, doubted):
+    export(variables)
+    assert ("it is rank 3 of 4 under srun" in str(launchers.doubt(launchers.detect()))) == doubted
+
+
+@pytest.mark.parametrize("version", [1, 5])
+def test_pals_gives_the_size_in_a_file(export, tmp_path, version):
+    class Header(ctypes.Structure):
+        """Four tables' entry size, offset and length. The third lists the processes."""
+
+        _fields_ = [("version", ctypes.c_int), ("total", ctypes.c_size_t)] + [
+            (f"{field}{table}", ctypes.c_int if field == "length" else ctypes.c_size_t)
+            for table in range(4)
+            for field in ("size", "offset", "length")
+        ]
+
+    (tmp_path / "apinfo").write_bytes(Header(version, length1=1, length2=24, length3=2))
+    export(f"{PALS} PMIX_RANK=5 PALS_APINFO={tmp_path / 'apinfo'}")
+    assert launchers.detect() == (launchers.PALS, 5, 24)
+
+
+@pytest.mark.parametrize(
+    ("variables", "severities", "words"),
+    [
+        ("", [], ""),
+        (
+            f"{FLUX} NCCL4PY_RENDEZVOUS_DIR=new/folder",
+            ["note"],
+            "2 of 4 under flux run.*new/folder",
+        ),
+        (f"{FLUX} NCCL4PY_RENDEZVOUS_DIR=/dev/null/x", ["fault"], "writable folder"),
+        (FLUX, ["fault"], "no way to reach the others"),
+        ("RANK=1", ["fault"], "WORLD_SIZE is not set"),
+        ("RANK=0 WORLD_SIZE=1 LOCAL_RANK=x", ["fault"], "LOCAL_RANK='x'"),
+        (f"{SRUN} RANK=0 WORLD_SIZE=4 NCCL4PY_RENDEZVOUS_DIR=.", ["note", "warning"], "left over"),
+    ],
+)
+def test_what_the_doctor_is_told(export, monkeypatch, tmp_path, variables, severities, words):
+    monkeypatch.chdir(tmp_path)
+    export(variables)
+    findings = diagnosis.check()
+    assert [severity for severity, _, _ in findings] == severities
+    assert re.search(words, str(findings))
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_sharing_a_gpu_makes_a_node_of_each_process(export):
     export("NCCL4PY_SHARE_GPU=1 NCCL_SOCKET_IFNAME=eth7")
-    launchers.separate_nodes_if_asked()
+    gpus.separate_nodes_if_asked()
     assert os.environ["NCCL_HOSTID"].endswith(f"-{os.getpid()}")
     assert os.environ["NCCL_SOCKET_IFNAME"] == "eth7"
 
@@ -150,6 +174,7 @@ def test_from_mpi_says_what_to_install(monkeypatch):
         (f"{SRUN} PMIX_RANK=3", ("Open MPI", (5, 0, 0)), "", "started"),
         (f"{SRUN} PMI_RANK=3 PMI_SIZE=4", ("Open MPI", (5, 0, 0)), "", "srun --mpi=pmix"),
         (f"{SRUN} PMI_RANK=3 PMI_SIZE=4", ("Open MPI", (4, 1, 0)), "", "started"),
+        (f"{PALS} PMIX_RANK=5 WORLD_SIZE=8 PALS_APINFO=x", ("MPICH", (3, 4)), "CRAY", "started"),
         (MPICH, ("Open MPI", (4, 1, 0)), "", "mpi4py uses Open MPI, which needs PMIx"),
     ],
 )
@@ -180,25 +205,49 @@ def test_only_an_mpi_that_suits_the_launcher_starts(tmp_path, variables, vendor,
     assert [expected in line for line in lines] == [True] * 3, lines
 
 
-def test_two_slurm_steps_at_once_in_one_folder(tmp_path):
-    source = """
-    import sys
-    import nccl.core as nccl
-    from support.arrays import default_arrays
+SUM = """
+import sys
+import nccl.core as nccl
+from support.arrays import default_arrays
 
+sys.modules["mpi4py"] = None
+try:
     with nccl.Communicator.from_env(timeout=120) as comm:
         values = default_arrays().full(1, int(sys.argv[1]))
         comm.allreduce(values, values, nccl.SUM)
         comm.synchronize()
         print(comm.rank, values.tolist())
-    """
+except nccl.NcclInvalid as error:
+    print(error)
+"""
 
-    def task(step, rank):
-        variables = {"SLURM_JOB_ID": 9, "SLURM_STEP_ID": step, "SLURM_STEP_NUM_TASKS": 2}
-        variables |= {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}
-        variables |= {"NCCL4PY_RENDEZVOUS_DIR": tmp_path}
-        return start_script(source, step, env=launch_environment(variables))
 
-    with task(1, 0) as a, task(10, 1) as b, task(10, 0) as c, task(1, 1) as d:
-        outputs = [process.communicate(timeout=150) for process in (a, b, c, d)]
-    assert [out for out, _ in outputs] == ["0 [2.0]\n", "1 [20.0]\n", "0 [20.0]\n", "1 [2.0]\n"]
+def outputs_of(template, tasks, folder):
+    """What SUM prints in each task, a (job, rank) that fills in the template of variables."""
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for job, rank in tasks:
+            variables = dict(word.split("=") for word in template.format(job, rank).split())
+            env = launch_environment({**variables, "NCCL4PY_RENDEZVOUS_DIR": folder})
+            processes.append(stack.enter_context(start_script(SUM, job, env=env)))
+        return [process.communicate(timeout=150)[0] for process in processes]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "SLURM_JOB_ID=9 SLURM_STEP_ID={0} SLURM_STEP_NUM_TASKS=2 SLURM_PROCID={1}",
+        "FLUX_JOB_ID=f{0} FLUX_JOB_SIZE=2 FLUX_TASK_RANK={1} PMI_RANK={1} PMI_SIZE=2",
+        "PALS_APID=a{0} WORLD_SIZE=2 PALS_RANKID={1} PALS_LOCAL_RANKID={1}",
+    ],
+    ids=["Slurm", "Flux", "PALS"],
+)
+def test_two_jobs_at_once_in_one_folder(tmp_path, template):
+    outputs = outputs_of(template, [(1, 0), (10, 1), (10, 0), (1, 1)], tmp_path)
+    assert outputs == ["0 [2.0]\n", "1 [20.0]\n", "0 [20.0]\n", "1 [2.0]\n"]
+
+
+def test_tasks_of_two_steps_that_meet_all_the_same_are_refused(tmp_path):
+    template = "RANK={1} WORLD_SIZE=2 SLURM_STEP_ID={0} SLURM_NTASKS=2 SLURM_PROCID={1}"
+    for output in outputs_of(template, [(1, 0), (10, 1)], tmp_path):
+        assert "two jobs have met: rank 0 has SLURM_STEP_ID=1 and rank 1" in output

@@ -61,6 +61,39 @@ def test_mpirun_without_mpi4py_uses_the_folder(tmp_path):
     assert list((tmp_path / "shared").iterdir()) == []
 
 
+def test_the_ranks_of_one_mpirun_share_a_name_that_the_next_has_not(tmp_path):
+    script = """
+    import os
+    from nccl._launch import launchers
+    os.write(1, f"{launchers.job_name(launchers.detect())!r}\\n".encode())
+    """
+    command = [*launchers.mpirun(2), write_script(tmp_path, script)]
+    first, second = (launch(*command).stdout.splitlines() for _ in range(2))
+    assert first[0] == first[1] != second[0] == second[1]
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", pytest.param("torchrun", marks=pytest.mark.slow)])
+@pytest.mark.host
+def test_the_suite_s_launchers_listen_on_loopback_only(launcher, tmp_path):
+    script = """
+    import glob, os, pathlib
+    import nccl.core
+
+    with nccl.core.Communicator.from_env():
+        paths = glob.glob("/proc/self/fd/*") + glob.glob(f"/proc/{os.getppid()}/fd/*")
+        ours = {os.path.basename(os.path.realpath(path)) for path in paths}
+        for table in glob.glob("/proc/net/tcp*"):
+            for row in map(str.split, pathlib.Path(table).read_text().splitlines()):
+                if row[3] == "0A" and f"socket:[{row[9]}]" in ours:
+                    os.write(1, f"{row[1].partition(':')[0]}\\n".encode())
+    """
+    command = getattr(launchers, launcher)(2)
+    if launcher == "mpirun" and not command[0].endswith(".gforker"):
+        pytest.skip("only MPICH has a launcher that needs no network")
+    addresses = set(launch(*command, write_script(tmp_path, script)).stdout.split())
+    assert addresses <= {"0100007F", "00000000000000000000000001000000"}
+
+
 @pytest.mark.slow
 def test_torchrun_restart_and_torch_groups(tmp_path):
     script = f"""{SUM_TWICE}
@@ -107,12 +140,12 @@ def test_a_rank_that_exits_before_joining_is_not_awaited(tmp_path):
 
 def test_a_crash_under_mpirun_ends_the_job(tmp_path):
     script = """
-    import time
+    import signal
     import nccl.core
 
     if nccl.core.Communicator.from_env().rank == 1:
         raise ValueError("made up")
-    time.sleep(1000)
+    signal.pause()
     """
     assert launch(*launchers.mpirun(2), write_script(tmp_path, script), status=None).returncode
 
@@ -120,15 +153,18 @@ def test_a_crash_under_mpirun_ends_the_job(tmp_path):
 @pytest.mark.parametrize("constructor", ["from_env", "from_mpi"])
 def test_the_timeout_covers_the_start_of_mpi(tmp_path, constructor):
     script = f"""
-    import os, time
+    import os, signal
     import nccl.core
 
     if "1" in (os.getenv("PMI_RANK"), os.getenv("OMPI_COMM_WORLD_RANK")):
-        time.sleep(1000)
+        signal.pause()
+    import nccl._launch.mpi
+    nccl._launch.mpi.SECONDS_BEFORE_NOTICE = 0.5
     nccl.core.Communicator.{constructor}(timeout=1)
     """
     done = launch(*launchers.mpirun(2), write_script(tmp_path, script), status=None)
     assert done.returncode
+    assert "has waited 0.5 s for all ranks to start MPI" in done.stderr
     assert "timed out after 1 s waiting for all ranks to start MPI" in done.stderr
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import nccl.core as nccl
-from nccl._launch import launchers
+from nccl._launch import gpus
 
 pytestmark = [pytest.mark.mpi, pytest.mark.thread_unsafe(reason="MPI's collectives are ordered")]
 
@@ -13,7 +13,7 @@ def world(monkeypatch):
     from mpi4py import MPI
 
     monkeypatch.setenv("NCCL4PY_SHARE_GPU", "1")
-    launchers.separate_nodes_if_asked()  # Before the library first reads its node's name.
+    gpus.separate_nodes_if_asked()  # Before the library first reads its node's name.
     if MPI.COMM_WORLD.size < 2:
         pytest.skip("needs two ranks or more")
     return MPI.COMM_WORLD

@@ -2,14 +2,16 @@
 
 import math
 import os
+import re
 import signal
 import threading
-import time
 
 import pytest
 
 import nccl.core as nccl
+from nccl._launch import channels, stores
 from nccl._launch.channels import FolderStore
+from nccl._waiting import wait_until
 from support.ranks import run_threads, start_ranks
 from support.scripts import read_line, start_script
 
@@ -41,6 +43,18 @@ class BlockingStore(NoneStore):
         with self.changed:
             self.changed.wait_for(lambda: key in self)
             return self[key]
+
+
+class Watched:
+    """One rank's view of a store, which counts reads and notes their threads."""
+
+    def __init__(self, store):
+        self.set, self._get, self.reads, self.threads = store.set, store.get, 0, set()
+
+    def get(self, key):
+        self.reads += 1
+        self.threads.add(threading.current_thread())
+        return self._get(key)
 
 
 @pytest.fixture(params=[NoneStore, RaisingStore, BlockingStore, FolderStore])
@@ -80,13 +94,18 @@ def test_ranks_as_processes(tmp_path, mem):
 @pytest.mark.parametrize("late", [0, 2])
 def test_a_used_store_never_gives_a_stale_id(make_store, mem, late):
     store = make_store()
+    assert run_threads(3, lambda rank: sum_of_ranks(store, rank, 3, mem)) == [6] * 3
+    stores._spent.clear()  # As in the processes of a new job.
+    views = [Watched(store) for _ in range(3)]
 
     def body(rank):
-        first = sum_of_ranks(store, rank, 3, mem)
-        time.sleep(0.05 * (rank == late))  # Meanwhile the others see only the old keys.
-        return first, sum_of_ranks(store, rank, 3, mem)
+        if rank == late:  # Until then the others see only the old keys.
+            assert wait_until(
+                lambda: all(view.reads for view in views if view is not views[late]), 60
+            )
+        return sum_of_ranks(views[rank], rank, 3, mem)
 
-    assert run_threads(3, body) == [(6, 6)] * 3
+    assert run_threads(3, body) == [6] * 3
 
 
 @pytest.mark.host
@@ -101,18 +120,43 @@ def test_a_timeout_names_who_is_missing_and_spoils_nothing(make_store, mem, lone
 @pytest.mark.host
 @pytest.mark.thread_unsafe(reason="changes the environment")
 def test_an_endless_timeout_outlasts_the_default_one(monkeypatch):
-    class Slow(nccl.Communicator):
+    class Spy(nccl.Communicator):
         @classmethod
-        def init(cls, nranks, rank, *args, **kwargs):
-            time.sleep(0.5 * rank)
-            return super().init(nranks, rank, *args, **kwargs)
+        def init(cls, *args, timeout, **kwargs):
+            limits.append(timeout)
+            return super().init(*args, timeout=timeout, **kwargs)
 
-    monkeypatch.setenv("NCCL4PY_TIMEOUT", "0.05")
-    store = NoneStore()
-    comms = run_threads(2, lambda rank: Slow.from_store(store, rank, 2, timeout=math.inf))
-    assert [comm.rank for comm in comms] == [0, 1]
-    for comm in comms:
+    monkeypatch.setenv("NCCL4PY_TIMEOUT", "0.000001")
+    store, limits = NoneStore(), []
+    for comm in run_threads(2, lambda rank: Spy.from_store(store, rank, 2, timeout=math.inf)):
         comm.abort()
+    assert limits == [math.inf] * 2
+
+
+@pytest.mark.host
+def test_one_thread_makes_all_the_reads_and_ends():
+    store = Watched(NoneStore())
+    with pytest.raises(TimeoutError):
+        from_store(store, 0, 2, timeout=0.2)
+    (thread,) = store.threads
+    thread.join(60)
+    assert store.reads > 1 and not thread.is_alive()
+
+
+@pytest.mark.host
+@pytest.mark.thread_unsafe(reason="captures output")
+def test_a_long_wait_is_reported_in_one_line(make_store, monkeypatch, capsys):
+    monkeypatch.setattr(channels, "SECONDS_BEFORE_NOTICE", 1)
+    store, said = make_store(), []
+
+    def body(rank):
+        if rank > 1:
+            assert wait_until(lambda: said.append(capsys.readouterr().err) or any(said), 60)
+        from_store(store, rank, 4, timeout=60).destroy()
+
+    run_threads(4, body)
+    notice = "".join(said) + capsys.readouterr().err
+    assert re.fullmatch(r"nccl4py: rank 0 has waited \d+ s for ranks 2, 3 of 4 to join\n", notice)
 
 
 @pytest.mark.host
@@ -169,11 +213,32 @@ def test_a_failure_inside_init_reaches_every_rank(make_store):
 
 
 @pytest.mark.host
-def test_ranks_that_disagree_on_their_number():
-    store = NoneStore()
-    for error in errors_of(2, lambda rank: from_store(store, rank, 2 + rank)):
+@pytest.mark.thread_unsafe(reason="patches a constant")
+@pytest.mark.parametrize("sizes", [(2, 3), (3, 2), (3, 3, 4, 4), (4, 4, 3, 4)], ids=str)
+def test_ranks_that_disagree_on_their_number(make_store, monkeypatch, sizes):
+    monkeypatch.setattr(stores, "_DISPUTE_SECONDS", 0.1 if max(sizes) > len(sizes) else 60)
+    store = make_store()
+    for error in errors_of(len(sizes), lambda rank: from_store(store, rank, sizes[rank])):
         assert isinstance(error, nccl.NcclInvalid)
-        assert "rank 0 says 2 and rank 1 says 3" in str(error)
+        assert f"disagree on their number: rank 0 says {sizes[0]} and rank" in str(error)
+
+
+@pytest.mark.host
+@pytest.mark.thread_unsafe(reason="patches a constant")
+def test_a_rank_that_comes_after_a_dispute_hears_of_it(make_store, monkeypatch):
+    monkeypatch.setattr(stores, "_DISPUTE_SECONDS", 0)
+    store = make_store()
+    errors_of(2, lambda rank: from_store(store, rank, 3 - rank))
+    with pytest.raises(TimeoutError, match="its last attempt ended: the ranks disagree"):
+        from_store(store, 2, 3, timeout=1)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("twin", [0, 1])
+def test_two_processes_as_one_rank_are_an_error(make_store, twin):
+    store, ranks = make_store(), (0, 1, twin)
+    outcomes = errors_of(3, lambda i: from_store(store, ranks[i], 3, timeout=3))
+    assert any(f"another process is joining as rank {twin} too" in str(each) for each in outcomes)
 
 
 @pytest.mark.host
@@ -194,7 +259,9 @@ def test_the_host_backend_says_that_it_cannot_span_machines(monkeypatch):
 
 @pytest.mark.host
 def test_foreign_values_under_our_keys_are_ignored(mem):
-    store = NoneStore({"nccl4py/up/1": b"\xff\x00", "nccl4py/down/1": b"[1]"})
+    store = NoneStore(
+        {"nccl4py/up/1": b"\xff\x00", "nccl4py/down/1": b"[1]", "nccl4py/root": b'{"token": 1}'}
+    )
     assert run_threads(2, lambda rank: sum_of_ranks(store, rank, 2, mem)) == [3, 3]
 
 

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import textwrap
@@ -25,6 +24,8 @@ _SETTINGS = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "OMPI_MCA_btl_tcp_if_include": "lo",
+    "UCX_NET_DEVICES": "lo",
+    "FI_TCP_IFACE": "lo",
 }
 
 
@@ -51,9 +52,11 @@ def launch(
             out, err = process.communicate(text, timeout=180)
         finally:
             process.terminate()  # Unlike a kill, this lets a launcher end its ranks.
-    if status is not None and process.returncode != status:
-        raise AssertionError(f"exit status {process.returncode}, not {status}\n{out}{err}")
-    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+    # MPICH's gforker exits with 0 when its ranks die of signals.
+    code = process.returncode or int("Return code = 0, signaled with" in err)
+    if status is not None and code != status:
+        raise AssertionError(f"exit status {code}, not {status}\n{out}{err}")
+    return subprocess.CompletedProcess(process.args, code, out, err)
 
 
 def write_script(folder: Path, source: str) -> Path:
@@ -69,12 +72,6 @@ def require_modules(*names: str) -> None:
             pytest.skip(f"{name} is not installed")
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def run(nranks: int) -> list[object]:
     """What to put before a script's name to start it under `python -m nccl run`."""
     return [*NCCL4PY, "run", "-n", nranks]
@@ -82,18 +79,28 @@ def run(nranks: int) -> list[object]:
 
 def mpirun(nranks: int, *python_options: str) -> list[object]:
     require_modules("mpi4py")
-    search = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
-    program = shutil.which("mpirun", path=search) or shutil.which("mpiexec", path=search)
-    if program is None:
-        pytest.skip("mpirun is not installed")
-    return [program, "-np", nranks, sys.executable, *python_options]
+    # The folder of this Python first. MPICH's default launcher listens on every interface, and its
+    # gforker on none.
+    for search in (os.path.dirname(sys.executable), None):
+        for name in ("mpiexec.gforker", "mpirun", "mpiexec"):
+            if program := shutil.which(name, path=search):
+                return [program, "-np", nranks, sys.executable, *python_options]
+    pytest.skip("mpirun is not installed")
+
+
+# torchrun's store would listen on every interface. It shares a server that its process has already.
+_TORCHRUN = """
+import socket, sys
+from torch.distributed import TCPStore, run
+
+listener = socket.create_server(("127.0.0.1", 0))
+port = listener.getsockname()[1]
+options = {"wait_for_workers": False, "multi_tenant": True, "master_listen_fd": listener.detach()}
+server = TCPStore("127.0.0.1", port, is_master=True, **options)
+run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
+"""
 
 
 def torchrun(nranks: int, *options: str) -> list[object]:
     require_modules("torch")
-    where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return [
-        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={nranks}"),
-        *where,
-        *options,
-    ]
+    return [sys.executable, "-c", _TORCHRUN, f"--nproc-per-node={nranks}", *options]

@@ -7,10 +7,10 @@ import os
 import sys
 from collections.abc import Callable
 
-from nccl import _library, _runtime
+from nccl import _library, _runtime, _settings
 from nccl._cli._launch import launch
 from nccl._errors import NcclInvalid
-from nccl._launch import launchers
+from nccl._launch import gpus, launchers
 from nccl._launch.mpi import abort_mpi_at_exit
 
 _DEFAULT_TIMEOUT_SECONDS = 300
@@ -37,7 +37,7 @@ def add_share_gpu(parser: argparse.ArgumentParser) -> None:
 
 def apply_share_gpu(args: argparse.Namespace) -> None:
     if args.share_gpu:
-        os.environ[launchers.SHARE_GPU_VARIABLE] = "1"
+        os.environ["NCCL4PY_SHARE_GPU"] = "1"
 
 
 def start_or_join(args: argparse.Namespace, as_rank: Callable[[argparse.Namespace], int]) -> int:
@@ -55,9 +55,10 @@ def start_or_join(args: argparse.Namespace, as_rank: Callable[[argparse.Namespac
             f"{placement.nranks}: leave the number to the launcher"
         )
     _library.load()  # If there is none, say so once rather than from every rank.
-    gpus = _runtime.device_count() if _runtime.available() else 0
-    nranks = args.ranks or (gpus if gpus > args.share_gpu else 2)
-    launchers.check_enough_gpus(nranks, gpus)
+    _settings.check_all()
+    count = _runtime.device_count()
+    nranks = args.ranks or (count if count > args.share_gpu else 2)
+    gpus.check_enough(nranks, count)
     # Not -m nccl, which would prefer an nccl.py in the current folder to this package.
     path = [folder for folder in sys.path if isinstance(folder, str)]
     source = f"import sys; sys.path[:] = {path!a}; from nccl._cli import main; sys.exit(main())"

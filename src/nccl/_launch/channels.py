@@ -1,37 +1,46 @@
-"""Passing a few bytes between ranks that have no communicator yet."""
+"""What every way of passing a few bytes between ranks that have no communicator has in common."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
+import queue
+import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from nccl._errors import PeerFailure
+from nccl._errors import NcclInvalid, PeerFailure
+from nccl._waiting import wait_until
 
 T = TypeVar("T")
 Message = dict[str, Any]
+#: From every rank's report, every rank's verdict.
+Decide = Callable[[list[Message]], list[Message]]
 
-_LONGEST_PAUSE = 0.05
-_COURTESY_SECONDS = 0.5
+SECONDS_BEFORE_NOTICE = 5.0
+_CALL_SECONDS = 0.05
 
 
 class Deadline:
-    """One time limit over several waits, all of which Ctrl-C can end."""
+    """One time limit over several waits, all of which Ctrl-C can end. A long one is reported."""
 
-    def __init__(self, seconds: float | None) -> None:
+    def __init__(self, seconds: float | None, rank: int | None = None) -> None:
         self.awaited = "the other ranks"
-        self._seconds = seconds
+        #: Set while another rank is better placed to say who is missing.
+        self.quiet = False
+        self._seconds, self._rank = seconds, rank
         self._start = time.monotonic()
+        self._notice_after = SECONDS_BEFORE_NOTICE
 
-    def remaining(self) -> float | None:
-        """Seconds left, or None for no limit. Raises once there are none."""
+    def remaining(self) -> float:
+        """Seconds left, which may be infinite. Raises once there are none."""
         if self._seconds is None:
-            return None
+            return math.inf
         left = self._start + self._seconds - time.monotonic()
         if left <= 0:
             raise TimeoutError(
@@ -40,31 +49,55 @@ class Deadline:
             )
         return left
 
-    def pause(self) -> None:
-        """Sleep between two polls, for longer as the wait grows."""
-        self.remaining()
-        time.sleep(min(_LONGEST_PAUSE, 0.0005 + (time.monotonic() - self._start) / 20))
+    def keep_waiting(self) -> float:
+        """`remaining`, which now and then also says what for."""
+        left, waited = self.remaining(), time.monotonic() - self._start
+        if waited >= self._notice_after and self._rank is not None and not self.quiet:
+            self._notice_after = waited * 10
+            notice = f"nccl4py: rank {self._rank} has waited {waited:.0f} s for {self.awaited}\n"
+            with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be closed.
+                sys.stderr.write(notice)
+        return left
 
-    def call(self, function: Callable[[], T]) -> T:
-        """Call foreign code that may block for good, on a thread that can be left behind."""
-        results: list[T] = []
-        errors: list[BaseException] = []
+    def poll(self, finished: Callable[[], bool], gap: float = 0) -> None:
+        """Wait until `finished` is true, asking at most once in `gap` seconds."""
+        wait_until(finished, None, lambda s: time.sleep(min(max(s, gap), self.keep_waiting())))
 
-        def work() -> None:
+
+class Errands:
+    """One thread for foreign code that may block for good. It can be left behind."""
+
+    def __init__(self) -> None:
+        self._asked: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="nccl4py-bootstrap", daemon=True).start()
+
+    def _serve(self) -> None:
+        for errand in iter(self._asked.get, None):
+            errand()
+
+    def call(self, function: Callable[[], T], deadline: Deadline) -> T:
+        outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+        def errand() -> None:
             try:
-                results.append(function())
+                outcome.put((function(), None))
             except BaseException as error:
-                errors.append(error)
+                outcome.put((None, error))
 
-        thread = threading.Thread(target=work, name="nccl4py-bootstrap", daemon=True)
-        thread.start()
-        thread.join(_LONGEST_PAUSE)
-        while thread.is_alive():
-            self.remaining()
-            thread.join(_LONGEST_PAUSE)
-        if errors:
-            raise errors[0]
-        return results[0]
+        self._asked.put(errand)
+        while True:
+            try:
+                result, error = outcome.get(timeout=_CALL_SECONDS)
+            except queue.Empty:
+                pass
+            else:
+                if error is not None:
+                    raise error
+                return result
+            deadline.keep_waiting()
+
+    def close(self) -> None:
+        self._asked.put(None)
 
 
 class PeerTimeout(PeerFailure, TimeoutError):
@@ -80,50 +113,32 @@ def describe_failure(rank: int, error: BaseException) -> Message:
     return {"failure": text, "timeout": isinstance(error, TimeoutError)}
 
 
-def raise_if_failure(message: Message | None) -> None:
-    """Raise what `describe_failure` described, if this message holds that."""
-    if message and "failure" in message:
+def raise_if_failure(message: Message) -> None:
+    """Raise what `describe_failure` described, or a refusal, if this message holds that."""
+    if "failure" in message:
         raise (PeerTimeout if message.get("timeout") else PeerFailure)(message["failure"])
+    if "refusal" in message:
+        raise NcclInvalid(message["refusal"])
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    """'rank 1' or 'ranks 1, 2', cut short in a large job."""
-    names = [str(rank) for rank in ranks]
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return f"rank{'s' * (len(names) > 1)} {', '.join(names[:8])}{more}"
+class Channel:
+    """One rank's end of one bootstrap. This class itself serves a rank that has no peers."""
 
+    #: The least time between two calls of `check`.
+    check_seconds = 0.25
 
-class Channel(Protocol):
-    """One rank's end of one bootstrap."""
-
-    def agree(self, report: Message, decide: Callable[[list[Message]], Message]) -> Message:
-        """Collect every rank's report, and give each what `decide` makes of them."""
-        ...
+    def agree(self, report: Message, decide: Decide) -> Message:
+        """Collect every rank's report, and give each the verdict that `decide` has for it."""
+        return decide([report])[0]
 
     def announce(self, failure: Message) -> None:
         """Tell the ranks that are still waiting that this one has given up."""
 
     def check(self) -> None:
-        """Raise if another rank has announced a failure."""
+        """After the verdict: raise if it has become pointless to wait for the others."""
 
     def close(self) -> None:
         """Release what the exchange used."""
-
-
-class Alone:
-    """The channel of a rank that has no peers."""
-
-    def agree(self, report: Message, decide: Callable[[list[Message]], Message]) -> Message:
-        return decide([report])
-
-    def announce(self, failure: Message) -> None:
-        pass
-
-    def check(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
 
 
 class FolderStore:
@@ -161,116 +176,3 @@ class FolderStore:
 
     def has_exited(self, rank: int) -> bool:
         return os.path.exists(self._path(f"exited/{rank}"))
-
-
-class StoreChannel:
-    """An exchange through a store that may hold anything from earlier calls, jobs or restarts.
-
-    Every call draws a random token, and a rank believes only messages that quote its own:
-
-    1. rank r writes its token to ``up/r``;
-    2. rank 0 writes both tokens to ``down/r``;
-    3. rank r writes both, with its report, to ``up/r``;
-    4. once it has every report, rank 0 writes both, with the verdict, to ``down/r``.
-    """
-
-    def __init__(self, store: Any, rank: int, nranks: int, deadline: Deadline) -> None:
-        self._store, self._rank, self._nranks, self._deadline = store, rank, nranks, deadline
-        self._folder = store if isinstance(store, FolderStore) else None
-        # A waiting get() on one of torch's stores would lock out the store's other users.
-        self._has_check = type(store).__module__.startswith("torch.")
-        self._token = os.urandom(12).hex()
-        self._root_token = self._token if rank == 0 else None
-
-    def _write(self, key: str, message: Message, deadline: Deadline | None = None) -> None:
-        value = json.dumps(message).encode()
-        (deadline or self._deadline).call(lambda: self._store.set(f"nccl4py/{key}", value))
-
-    def _read(self, key: str, deadline: Deadline | None = None) -> Message:
-        """The message under a key: empty if there is none, or none that we could have written."""
-
-        def fetch() -> Any:
-            name = f"nccl4py/{key}"
-            with contextlib.suppress(KeyError, FileNotFoundError):
-                if not self._has_check or self._store.check([name]):
-                    return self._store.get(name)
-
-        value = (deadline or self._deadline).call(fetch)
-        try:
-            message = json.loads(value or "{}")
-        except ValueError:
-            return {}
-        return message if isinstance(message, dict) else {}
-
-    def agree(self, report: Message, decide: Callable[[list[Message]], Message]) -> Message:
-        return self._lead(report, decide) if self._rank == 0 else self._follow(report)
-
-    def _lead(self, report: Message, decide: Callable[[list[Message]], Message]) -> Message:
-        if not (self._folder or self._has_check):
-            self._write(f"failed/{self._token}", {})  # So that polling it cannot block.
-        tokens: dict[int, str] = {}
-        reports = {0: report}
-        while missing := [rank for rank in range(self._nranks) if rank not in reports]:
-            self._deadline.awaited = f"{name_ranks(missing)} of {self._nranks} to join"
-            for rank in missing:
-                message = self._read(f"up/{rank}")
-                if message.get("root") == self._token:
-                    reports[rank] = message["report"]
-                elif "root" not in message and message.get("token") not in (None, tokens.get(rank)):
-                    tokens[rank] = message["token"]
-                    self._write(f"down/{rank}", {"token": tokens[rank], "root": self._token})
-                else:
-                    self._check_alive(rank)
-            if len(reports) < self._nranks:
-                failure = self._read(f"failed/{self._token}")
-                if failure.get("timeout"):  # Only this rank knows who is missing.
-                    absent = name_ranks(rank for rank in missing if rank not in reports)
-                    failure["failure"] += f". Rank 0 was still waiting for {absent}"
-                raise_if_failure(failure)
-                self._deadline.pause()
-        verdict = decide([reports[rank] for rank in range(self._nranks)])
-        for rank, token in tokens.items():
-            self._write(f"down/{rank}", {"token": token, "root": self._token, "verdict": verdict})
-        return verdict
-
-    def _follow(self, report: Message) -> Message:
-        up, down = f"up/{self._rank}", f"down/{self._rank}"
-        self._deadline.awaited = "rank 0 to join"
-        self._write(up, {"token": self._token})
-        while True:
-            message = self._read(down)
-            if message.get("token") != self._token:
-                self._check_alive(0)
-            elif "verdict" in message:
-                return message["verdict"]
-            elif message["root"] != self._root_token:
-                self._root_token = message["root"]
-                self._deadline.awaited = f"all {self._nranks} ranks to join (rank 0 has)"
-                self._write(up, {**message, "report": report})
-            else:
-                raise_if_failure(self._read(f"failed/{self._root_token}"))
-            self._deadline.pause()
-
-    def _check_alive(self, rank: int) -> None:
-        if self._folder and self._folder.has_exited(rank):
-            # This one may have left only because another had.
-            gone = name_ranks(filter(self._folder.has_exited, range(self._nranks)))
-            raise RuntimeError(
-                f"{gone} exited before all had joined: every rank must make the call"
-            )
-
-    def announce(self, failure: Message) -> None:
-        if self._root_token:
-            self._write(f"failed/{self._root_token}", failure, Deadline(_COURTESY_SECONDS))
-
-    def check(self) -> None:
-        try:
-            message = self._read(f"failed/{self._root_token}", Deadline(_COURTESY_SECONDS))
-        except Exception:
-            return  # A rank that is already through may have closed the store.
-        raise_if_failure(message)
-
-    def close(self) -> None:
-        if self._folder:
-            self._folder.discard(f"nccl4py/up/{self._rank}")
-            self._folder.discard(f"nccl4py/down/{self._rank}")

@@ -6,14 +6,22 @@ import atexit
 import contextlib
 import importlib
 import json
+import math
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from nccl._errors import NcclInvalid
-from nccl._launch.channels import Deadline, Message, raise_if_failure
+from nccl._launch.channels import (
+    SECONDS_BEFORE_NOTICE,
+    Channel,
+    Deadline,
+    Decide,
+    Message,
+    raise_if_failure,
+)
 from nccl._waiting import resolve_timeout
 
 # MPI cannot cancel a collective: what an unfinished one writes to must live as long as MPI does.
@@ -26,18 +34,22 @@ _TIMEKEEPER = """
 import os, select, signal, sys
 rank = os.getppid()
 signal.signal(signal.SIGINT, signal.SIG_IGN)
-if not select.select([0], [], [], min(float(sys.argv[1]), 1e9))[0]:
+limit, patience = min(float(sys.argv[1]), 1e9), float(sys.argv[2])
+if patience < limit and not select.select([0], [], [], patience)[0]:
+    limit -= patience
+    os.write(2, f"{sys.argv[3]}\\n".encode())
+if not select.select([0], [], [], limit)[0]:
     try:
-        os.write(2, f"{sys.argv[2]}\\n".encode())
+        os.write(2, f"{sys.argv[4]}\\n".encode())
     finally:
         os.kill(rank, signal.SIGKILL)
 """
 
 
-class MpiChannel:
+class MpiChannel(Channel):
     """An exchange by MPI's non-blocking calls, on a duplicate of the caller's communicator."""
 
-    _RECORD_BYTES = 2048
+    _RECORD_BYTES = 4096
 
     def __init__(self, comm: Any, deadline: Deadline) -> None:
         self._deadline = deadline
@@ -49,8 +61,7 @@ class MpiChannel:
     def _finish(self, request: Any, *buffers: object) -> None:
         self._idle = False
         try:
-            while not request.Test():
-                self._deadline.pause()
+            self._deadline.poll(request.Test)
         except BaseException:
             _unfinished.append((self._comm, request, buffers))
             raise
@@ -59,11 +70,18 @@ class MpiChannel:
     def _pack(self, message: Message) -> bytes:
         return json.dumps(message).encode().ljust(self._RECORD_BYTES)
 
-    def agree(self, report: Message, decide: Callable[[list[Message]], Message]) -> Message:
-        size = self._RECORD_BYTES
-        mine, everyone = self._pack(report), bytearray(size * self._comm.size)
-        self._finish(self._comm.Iallgather(mine, everyone), mine, everyone)
-        return decide([json.loads(everyone[i : i + size]) for i in range(0, len(everyone), size)])
+    def agree(self, report: Message, decide: Decide) -> Message:
+        size, leads = self._RECORD_BYTES, self._comm.rank == 0
+        mine, reports = self._pack(report), bytearray(size * self._comm.size * leads)
+        self._finish(self._comm.Igather(mine, reports if leads else None), mine, reports)
+        verdicts, verdict = None, bytearray(size)
+        if leads:
+            decided = decide(
+                [json.loads(reports[i : i + size]) for i in range(0, len(reports), size)]
+            )
+            verdicts = b"".join(map(self._pack, decided))
+        self._finish(self._comm.Iscatter(verdicts, verdict), verdicts, verdict)
+        return json.loads(verdict)
 
     def announce(self, failure: Message) -> None:
         record = self._pack(failure)
@@ -132,7 +150,9 @@ def _check_that_it_suits_the_launcher(mpi: Any) -> None:
         by_pmix = "OMPI_COMM_WORLD_RANK" in os.environ or (
             name == "MPICH" and "PMIX_RANK" in os.environ
         )
-        if by_pmix and "pmix" not in mpi.Get_library_version().lower():
+        build = mpi.Get_library_version().lower()
+        by_pals = "cray" in build and "PALS_APINFO" in os.environ
+        if by_pmix and "pmix" not in build and not by_pals:
             raise NcclInvalid(
                 f"mpi4py uses {name}, which needs PMI: start with {name}'s mpirun or "
                 "srun --mpi=pmi2"
@@ -145,15 +165,15 @@ def _killed_after(timeout: float | None) -> Iterator[None]:
     seconds = None
     with contextlib.suppress(NcclInvalid):  # The ranks hear of a bad timeout once MPI runs.
         seconds = resolve_timeout(timeout)
-    if seconds is None:
-        yield
-        return
+    seconds = math.inf if seconds is None else seconds
+    notice = f"nccl4py: this rank has waited {SECONDS_BEFORE_NOTICE:g} s for all ranks to start MPI"
     message = (
         f"nccl4py: timed out after {seconds:g} s waiting for all ranks to start MPI, which only "
         "killing this rank can end. Check that every rank is running and makes this call, or "
         "allow a longer timeout"
     )
-    command = [sys.executable, "-I", "-S", "-c", _TIMEKEEPER, str(seconds), message]
+    command = [sys.executable, "-I", "-S", "-c", _TIMEKEEPER]
+    command += [str(seconds), str(SECONDS_BEFORE_NOTICE), notice, message]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as timekeeper:
         try:
             yield

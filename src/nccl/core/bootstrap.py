@@ -1,18 +1,48 @@
 """Communicators in one line, on the launchers and stores that people already run.
 
-The work is in the submodules, which are imported at the first call to keep ``nccl.core`` light.
+The work is in ``nccl._launch``, which is imported at the first call to keep ``nccl.core`` light.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from nccl._errors import NcclInvalid
+from nccl.core.utils import UniqueId, get_unique_id
+
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from nccl.core import NCCLConfig
+    from nccl.core.config import NCCLConfig
 
 __all__ = ["Bootstrap"]
+
+
+class _Maker:
+    """The part of joining that knows about communicators."""
+
+    def __init__(self, cls: Any, config: NCCLConfig | None, timeout: float | None) -> None:
+        self._cls, self._config, self.timeout = cls, config, timeout
+
+    def check_arguments(self) -> None:
+        if self._config is None:
+            return
+        from nccl.core.config import NCCLConfig
+
+        if not isinstance(self._config, NCCLConfig):
+            kind = type(self._config).__name__
+            raise NcclInvalid(f"config must be an NCCLConfig or None, not {kind}")
+
+    def new_id(self) -> bytes:
+        return bytes(get_unique_id())
+
+    def make(
+        self, nranks: int, rank: int, local_rank: int, unique_id: bytes, seconds: float
+    ) -> Any:
+        known = UniqueId.from_bytes(unique_id)
+        comm = self._cls.init(nranks, rank, known, self._config, timeout=seconds)
+        comm._link.local_rank = local_rank
+        return comm
 
 
 class Bootstrap:
@@ -29,12 +59,12 @@ class Bootstrap:
     def from_env(cls, *, config: NCCLConfig | None = None, timeout: float | None = None) -> Self:
         """Join the ranks that a launcher started, on the GPU given by the local rank.
 
-        Works under ``python -m nccl run``, ``torchrun``, ``mpirun`` and ``srun``. Under plain
-        ``python`` it gives a communicator of one rank on the current GPU.
+        Works under ``python -m nccl run``, ``torchrun``, ``mpirun``, ``srun``, Flux and PALS. Under
+        plain ``python`` it gives a communicator of one rank on the current GPU.
         """
         from nccl._launch import rendezvous
 
-        return rendezvous.from_env(cls, config, timeout)
+        return rendezvous.from_env(_Maker(cls, config, timeout))
 
     @classmethod
     def from_mpi(
@@ -43,7 +73,7 @@ class Bootstrap:
         """Join the ranks of an mpi4py communicator (default ``COMM_WORLD``) on the current GPU."""
         from nccl._launch import rendezvous
 
-        return rendezvous.from_mpi(cls, comm, config, timeout)
+        return rendezvous.from_mpi(_Maker(cls, config, timeout), comm)
 
     @classmethod
     def from_torch(
@@ -52,7 +82,7 @@ class Bootstrap:
         """Join the ranks of a ``torch.distributed`` group (default: all) on the current GPU."""
         from nccl._launch import rendezvous
 
-        return rendezvous.from_torch(cls, group, config, timeout)
+        return rendezvous.from_torch(_Maker(cls, config, timeout), group)
 
     @classmethod
     def from_store(
@@ -68,9 +98,9 @@ class Bootstrap:
 
         ``store.set(key, value)`` takes a string and bytes, and replaces any earlier value.
         ``store.get(key)`` gives those bytes; for a key not yet set it may wait, return ``None``
-        or raise ``KeyError``. Both are called from helper threads. A store can be used again and
+        or raise ``KeyError``. Both are called from a helper thread. A store can be used again and
         again, but by one set of ranks at a time.
         """
         from nccl._launch import rendezvous
 
-        return rendezvous.from_store(cls, store, rank, nranks, config, timeout)
+        return rendezvous.from_store(_Maker(cls, config, timeout), store, rank, nranks)
