@@ -4,40 +4,29 @@ import contextlib
 import os
 import signal
 import subprocess
-import time
-from pathlib import Path
 
 import pytest
 
 import nccl
+from nccl._waiting import wait_until
 from support.launchers import NCCL4PY, launch, launch_environment, run, write_script
+from support.processes import state
 
 # Each rank starts a child, and prints both process ids and the folder it was given.
 LINGER = """
-    import os, signal, subprocess, sys, time
+    import os, signal, subprocess, sys
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     {before}
     child = subprocess.Popen(["sleep", "100"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     folder = os.environ["NCCL4PY_RENDEZVOUS_DIR"]
     os.write(1, f"{{os.getpid()}} {{child.pid}} {{folder}}\\n".encode())
-    time.sleep(100)
+    signal.pause()
 """
 
 
-def state(pid):
-    """A process's state letter. One that is gone counts as a zombie."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    except OSError:
-        return "Z"
-
-
 def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+    assert wait_until(condition, 30), "it never happened"
 
 
 @contextlib.contextmanager
@@ -104,11 +93,11 @@ def test_usage_errors(arguments, message):
 )
 def test_a_failing_rank_ends_the_rest(tmp_path, failure, status, message):
     source = f"""
-    import os, signal, sys, time
+    import os, signal, sys
     if os.environ["NCCL4PY_RANK"] == "1":
         {failure}
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    time.sleep(1000)
+    signal.pause()
     """
     done = launch(*run(3), "--grace", "0.1", write_script(tmp_path, source), status=status)
     assert message in done.stderr
@@ -142,3 +131,82 @@ def test_ctrl_z_stops_the_ranks_too(tmp_path):
         launcher.send_signal(signal.SIGCONT)
         eventually(lambda: all(state(pid) != "T" for pid in ranks))
         launcher.terminate()
+
+
+CHATTY = """
+    import os, sys
+    rank = os.environ["NCCL4PY_RANK"].encode()
+    for _ in range(200):
+        os.write(1, b"first half, ")
+        os.write(1, rank * 500 + b"\\n")
+    print("to stderr", file=sys.stderr)
+    os.write(1, b"\\xff and no newline")
+"""
+
+
+def test_labelled_lines_stay_whole_and_logs_are_as_written(tmp_path):
+    logs = tmp_path / "new" / "logs"
+    command = [*run(2), "--label", "--log-dir", logs, write_script(tmp_path, CHATTY)]
+    done = launch(*command, errors="replace")
+    assert sorted(done.stderr.splitlines()) == ["[0] to stderr", "[1] to stderr"]
+    for rank in "01":
+        line = f"first half, {rank * 500}"
+        mine = [each for each in done.stdout.splitlines() if each.startswith(f"[{rank}] ")]
+        assert mine == [f"[{rank}] {line}"] * 200 + [f"[{rank}] \ufffd and no newline"]
+        log = (logs / f"rank-{rank}.log").read_bytes().replace(b"to stderr\n", b"", 1)
+        assert log == f"{line}\n".encode() * 200 + b"\xff and no newline"
+    assert len(done.stdout.splitlines()) == 402
+
+
+def test_a_log_keeps_earlier_runs_and_a_killed_rank_s_last_line(tmp_path):
+    (tmp_path / "rank-0.log").write_text("earlier\n")
+    script = write_script(tmp_path, "import os; print('last words'); os.kill(os.getpid(), 9)")
+    done = launch(*run(1), "--log-dir", tmp_path, script, status=137)
+    assert done.stdout == "last words\n"
+    assert (tmp_path / "rank-0.log").read_text() == "earlier\nlast words\n"
+
+
+def test_a_log_folder_that_cannot_be_made_is_refused_first(tmp_path):
+    script = write_script(tmp_path, "print('started')")
+    done = launch(*run(1), "--log-dir", script / "logs", script, status=1)
+    assert (done.stdout, "--log-dir must be a folder" in done.stderr) == ("", True)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("command", ["run -n 65 -m this", "selftest -n 65", "bench --ranks 65"])
+def test_too_many_ranks_are_refused_once(command):
+    (line,) = launch(*NCCL4PY, *command.split(), status=1).stderr.splitlines()
+    assert "the host backend takes at most 64 ranks" in line
+
+
+PRINTING = ["--help", "bench -e 64", "selftest -n 2", "doctor", "run -n 2 --label -m this"]
+
+
+def stderr_of(command, **options):
+    env = launch_environment({"PYTHONUNBUFFERED": None})
+    done = subprocess.run(
+        command, env=env, stderr=subprocess.PIPE, text=True, timeout=100, **options
+    )
+    return done.returncode, done.stderr
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("command", PRINTING)
+def test_a_reader_that_has_gone_ends_a_command_quietly(command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        assert stderr_of([*NCCL4PY, *command.split()], stdout=pipe) == (128 + signal.SIGPIPE, "")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("command", ["bench -e 64", "run -n 1 --label -m this"])
+def test_a_command_runs_with_its_streams_closed(command):
+    assert stderr_of(["sh", "-c", '"$@" <&- >&-', "sh", *NCCL4PY, *command.split()]) == (0, "")
+
+
+@pytest.mark.parametrize("command", ["--version", "run -n 1 --label -m this"])
+def test_a_full_disk_is_one_line(command):
+    with open("/dev/full", "wb") as full:
+        status, errors = stderr_of([*NCCL4PY, *command.split()], stdout=full)
+    assert (status, errors.count("\n"), "No space left" in errors) == (1, 1, True)

@@ -1,11 +1,15 @@
 """Run a function on several ranks and collect what each returns.
 
-Ranks are threads on the host backend, and processes from a reused pool on a GPU library or with
-`processes=True`. Write bodies for both: share nothing between ranks but the communicator, and
-return what can be pickled. The first rank to raise fails the test with its own traceback.
+On a GPU library, or with `processes=True`, ranks are the workers of `nccl.testing`, kept from test
+to test since a process takes seconds to start there. Otherwise they are threads. Write bodies for
+both: share nothing between ranks but the communicator, and return what can be pickled. The first
+rank to raise fails the test with its own traceback.
 """
 
+import atexit
 import contextlib
+import functools
+import os
 import queue
 import subprocess
 import textwrap
@@ -13,9 +17,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from support import pool
-from support.machine import on_gpu, own_node
-from support.scripts import Variables, finish, start_script
+from support.machine import on_gpu, own_node, skip
+from support.scripts import Variables, environment, finish, start_script
 
 PATIENCE = 90.0
 
@@ -30,11 +33,11 @@ def run_ranks(
 ) -> list[Any]:
     """Call `body(comm, *args)` on each rank, and return the results by rank.
 
-    The pool reuses communicators, so pass `fresh=True` if the body closes or changes its own.
+    Workers reuse communicators, so pass `fresh=True` if the body closes or changes its own.
     `config` holds the arguments of `NCCLConfig`, and implies `fresh`.
     """
     if (processes or on_gpu()) and not fresh and config is None:
-        return pool.run_on_communicator(nranks, body, args, PATIENCE)
+        return _in_workers(nranks, lambda: body(_kept_communicator(nranks), *args))
 
     def with_communicator(rank: int, nranks: int, unique_id: Any) -> Any:
         import nccl.core
@@ -57,12 +60,81 @@ def start_ranks(
 ) -> list[Any]:
     """Call `body(rank, nranks, unique_id, *args)` on each rank, which has no communicator yet."""
     if processes or on_gpu():
-        return pool.run_with_unique_id(nranks, body, args, PATIENCE)
+        (unique_id,) = _in_workers(1, _new_unique_id)
+        return _in_workers(nranks, lambda: body(_take_gpu(), nranks, unique_id, *args))
 
+    unique_id = _new_unique_id()
+    return run_threads(nranks, lambda rank: body(rank, nranks, unique_id, *args))
+
+
+def _new_unique_id() -> Any:
     import nccl.core
 
-    unique_id = nccl.core.get_unique_id()
-    return run_threads(nranks, lambda rank: body(rank, nranks, unique_id, *args))
+    return nccl.core.get_unique_id()
+
+
+_one_job_at_a_time = threading.Lock()
+
+
+@functools.cache
+def _workers() -> Any:
+    from nccl.testing._workers import Workers
+
+    return Workers(lambda rank: environment(own_node(rank)))
+
+
+@atexit.register
+def _stop_workers() -> None:
+    if _workers.cache_info().currsize:
+        _workers().close()
+        _workers.cache_clear()
+
+
+class _Skipped(str):
+    """A worker's reason for skipping the test."""
+
+
+def _in_workers(nranks: int, task: Callable[[], Any]) -> list[Any]:
+    import pytest
+
+    pytest.importorskip("cloudpickle", reason="process ranks need cloudpickle")
+
+    def skippable() -> Any:
+        try:
+            return task()
+        except BaseException as error:
+            if type(error).__name__ == "Skipped":
+                return _Skipped(error)
+            raise
+
+    with _one_job_at_a_time:
+        try:
+            results = _workers().run(nranks, skippable, PATIENCE)
+        except BaseException:
+            _stop_workers()
+            raise
+    for result in results:
+        if isinstance(result, _Skipped):
+            skip(result)
+    return results
+
+
+@functools.cache
+def _kept_communicator(nranks: int) -> Any:
+    import nccl.core
+
+    os.environ["NCCL4PY_NRANKS"] = str(nranks)
+    return nccl.core.Communicator.from_env()
+
+
+def _take_gpu() -> int:
+    """In a worker: make its GPU current, and give its rank."""
+    from nccl import _runtime
+
+    rank = int(os.environ["NCCL4PY_RANK"])
+    if count := _runtime.device_count():
+        _runtime.set_device(rank % count)
+    return rank
 
 
 def run_threads(count: int, body: Callable[[int], Any]) -> list[Any]:

@@ -12,6 +12,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from nccl._cli import _output
 from nccl._errors import FunctionNotFoundError, NCCLError, NcclInvalid
 from nccl._version import __version__
 
@@ -26,6 +27,26 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and give its exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
+    _output.fill_closed_streams()
+    try:
+        try:
+            args = _parse(argv)
+            return importlib.import_module(f"{__name__}.{args.command}").main(args)
+        finally:
+            _output.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (NcclInvalid, NCCLError, FunctionNotFoundError, RuntimeError, OSError) as error:
+        # When the reader (`head`, say) has gone, one rank cannot print and the rest lose that rank.
+        if isinstance(error, BrokenPipeError) or (
+            isinstance(error, NCCLError) and _output.reader_has_gone()
+        ):
+            return _output.BROKEN_PIPE
+        sys.stderr.write(f"nccl4py {argv[0]}: {error}\n")
+        return 1
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
     as_module = os.path.basename(sys.argv[0]) == "__main__.py"
     parser = argparse.ArgumentParser(
         prog="python -m nccl" if as_module else "nccl4py",
@@ -40,14 +61,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             importlib.import_module(f"{__name__}.{name}").add_arguments(command)
     args = parser.parse_args(argv)
     args.argv = argv
-    try:
-        return importlib.import_module(f"{__name__}.{args.command}").main(args)
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader (`head`, say) has gone; without this, the flush at exit would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except (NcclInvalid, NCCLError, FunctionNotFoundError, RuntimeError, OSError) as error:
-        sys.stderr.write(f"nccl4py {args.command}: {error}\n")
-        return 1
+    return args

@@ -1,27 +1,24 @@
-"""Starting ranks on this machine, and making sure that they end."""
+"""Running a job on this machine: its signals, its output and its exit status."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import queue
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from nccl._launch import launchers
-from nccl._launch.channels import FolderStore
+from nccl._cli._output import BROKEN_PIPE, Relay, reader_has_gone
+from nccl._launch.job import Job, check_size, describe_status
 
 GRACE_SECONDS = 5.0
 # After one rank fails, the others get this long to print an error of their own.
 _LAST_WORDS_SECONDS = 1.0
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHERS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
-_PR_SET_PDEATHSIG = 1
 
 
 def launch(
@@ -30,23 +27,38 @@ def launch(
     *,
     grace: float = GRACE_SECONDS,
     variables: Mapping[str, str] | None = None,
+    label: bool = False,
+    log_folder: str | None = None,
 ) -> int:
     """Run ``python ARGUMENTS`` once for each rank, and give the job's exit status."""
-    environment = {**os.environ, **(variables or {})}
-    for launcher in launchers.OUTRANK_RUN:
-        for name in (launcher.rank, *launcher.nranks):
-            environment.pop(name, None)
+    check_size(nranks)
+    relay = Relay(nranks, label, log_folder)
+    environment = {**relay.variables, **os.environ, **(variables or {})}
     with (
+        contextlib.closing(relay),
         _catching_signals() as signals,
-        tempfile.TemporaryDirectory(prefix="nccl4py-") as folder,
-        contextlib.closing(_Job(folder)) as job,
+        contextlib.closing(Job()) as job,
     ):
-        environment[launchers.FOLDER_VARIABLE] = folder
-        environment[launchers.RUN.nranks[0]] = str(nranks)
         for rank in range(nranks):
-            environment[launchers.RUN.rank] = str(rank)
-            job.start([sys.executable, *python_arguments], environment)
-        return _supervise(job, signals, grace)
+            process = job.start(
+                [sys.executable, *python_arguments],
+                env=job.environment(environment, nranks),
+                stdin=subprocess.DEVNULL if rank else None,
+                stdout=relay.pipe,
+                stderr=relay.pipe,
+                preexec_fn=job.tie,
+            )
+            relay.add(rank, process)
+        relay.start()
+        status, failure = _supervise(job, relay, signals, grace)
+    if relay.broken:
+        raise relay.broken
+    if status in (1, 120, BROKEN_PIPE) and reader_has_gone():
+        return BROKEN_PIPE  # 1 and 120 are how Python ends when it cannot print.
+    if failure:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(f"nccl4py: {failure}\n")
+    return status
 
 
 @contextlib.contextmanager
@@ -65,67 +77,10 @@ def _catching_signals() -> Iterator[queue.SimpleQueue[int]]:
             signal.signal(number, handler)
 
 
-class _Job:
-    """The ranks, each leading a session so that a signal reaches its children too."""
-
-    def __init__(self, folder: str) -> None:
-        self._store = FolderStore(folder)
-        self._ranks: list[subprocess.Popen[bytes]] = []
-        self.running: set[int] = set()
-        listen, self._tell_watchdog = os.pipe()
-        script = os.path.join(os.path.dirname(__file__), "_watchdog.py")
-        self._watchdog = subprocess.Popen(
-            [sys.executable, "-I", "-S", script, folder],
-            stdin=listen,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        os.close(listen)
-
-    def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        prctl = ctypes.CDLL(None).prctl
-
-        def tie_to_launcher() -> None:
-            # In the child, so that no moment is uncovered. prctl covers losing the watchdog too.
-            prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-            os.write(self._tell_watchdog, b"%d\n" % os.getpid())
-
-        rank = len(self._ranks)
-        process = subprocess.Popen(
-            command,
-            env=environment,
-            stdin=subprocess.DEVNULL if rank else None,
-            start_new_session=True,
-            preexec_fn=tie_to_launcher,
-        )
-        self._ranks.append(process)
-        self.running.add(rank)
-
-    def newly_ended(self) -> Iterator[tuple[int, int]]:
-        """Each rank that has ended since the last look, with its status (negative: a signal)."""
-        for rank in sorted(self.running):
-            # Not reaped until close(), so that its group id cannot pass to a stranger.
-            ended = os.waitid(os.P_PID, self._ranks[rank].pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            if ended is not None:
-                self.running.remove(rank)
-                with contextlib.suppress(OSError):
-                    self._store.mark_exited(rank)
-                yield rank, ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
-
-    def send(self, number: int) -> None:
-        for process in self._ranks:
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, number)
-
-    def close(self) -> None:
-        self.send(signal.SIGKILL)
-        self._watchdog.kill()
-        for process in (self._watchdog, *self._ranks):
-            process.wait()
-        os.close(self._tell_watchdog)
-
-
-def _supervise(job: _Job, signals: queue.SimpleQueue[int], grace: float) -> int:
+def _supervise(
+    job: Job, relay: Relay, signals: queue.SimpleQueue[int], grace: float
+) -> tuple[int, str]:
+    """Wait for the ranks. Gives the exit status, and the failure to report if there is one."""
     failures: list[tuple[int, int]] = []
     received = 0  # The signal that asked the launcher to end.
     plan: list[tuple[float, int]] = []  # When to send the ranks which signal.
@@ -137,7 +92,7 @@ def _supervise(job: _Job, signals: queue.SimpleQueue[int], grace: float) -> int:
         if not job.running:
             break
         now = time.monotonic()
-        if failures and not (plan or forced):
+        if (failures or relay.broken) and not (plan or forced):
             soon = now + min(grace, _LAST_WORDS_SECONDS)
             plan = [(soon, signal.SIGTERM), (soon + grace, signal.SIGKILL)]
         if plan and now >= plan[0][0]:
@@ -158,11 +113,8 @@ def _supervise(job: _Job, signals: queue.SimpleQueue[int], grace: float) -> int:
             received = number
 
     if not failures:
-        return 128 + received if forced else 0
+        return 128 + received if forced else 0, ""
     # Ranks that lose a peer raise and exit with 1, and can be gone before the peer itself is.
     rank, status = next((failure for failure in failures if failure[1] != 1), failures[0])
-    if not received:
-        how = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
-        with contextlib.suppress(OSError):
-            sys.stderr.write(f"nccl4py: rank {rank} {how}\n")
-    return status if status > 0 else 128 - status
+    failure = "" if received else f"rank {rank} {describe_status(status)}"
+    return status if status > 0 else 128 - status, failure

@@ -20,7 +20,7 @@ def _seconds(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s -n RANKS [--share-gpu] [--grace SECONDS] [-m] SCRIPT [ARGUMENT ...]"
+    parser.usage = "%(prog)s -n RANKS [OPTION ...] [-m] SCRIPT [ARGUMENT ...]"
     parser.add_argument(
         "-n", "--ranks", type=_ranks.at_least(1), required=True, help="how many ranks to start"
     )
@@ -31,6 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=GRACE_SECONDS,
         metavar="SECONDS",
         help="how long ranks that were told to end have before they are killed (%(default)g)",
+    )
+    parser.add_argument("--label", action="store_true", help="start each line with its rank")
+    parser.add_argument(
+        "--log-dir", metavar="DIR", help="also append each rank's output to DIR/rank-N.log"
     )
     parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT names a module")
     parser.add_argument(
@@ -49,4 +53,5 @@ def main(args: argparse.Namespace) -> int:
     if not args.module and not os.path.exists(program[0]):
         args.usage_error(f"no such script: {program[0]}")
     _ranks.apply_share_gpu(args)
-    return launch(["-m" if args.module else "--", *program], args.ranks, grace=args.grace)
+    command = ["-m" if args.module else "--", *program]
+    return launch(command, args.ranks, grace=args.grace, label=args.label, log_folder=args.log_dir)

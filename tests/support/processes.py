@@ -1,0 +1,18 @@
+"""Looking at other processes."""
+
+from pathlib import Path
+
+from nccl._waiting import wait_until
+
+
+def state(pid: object) -> str:
+    """A process's state letter. One that is gone counts as a zombie."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except OSError:
+        return "Z"
+
+
+def has_ended(pid: object) -> bool:
+    """Whether the process has ended, or soon does."""
+    return wait_until(lambda: state(pid) == "Z", 30)
