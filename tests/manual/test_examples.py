@@ -21,6 +21,7 @@ OUTPUTS = {
     "expert_routing.py": "10 tokens came back from 3 experts",
     "shrink.py": "3 ranks before, 2 after",  # Last, since a rank dies in it.
 }
+ON_THEIR_OWN = ("actors.py", "halo_exchange.py")
 IN_TURN = """
     import runpy, sys
     for path in sys.argv[1:]:
@@ -56,6 +57,12 @@ def test_halo_exchange_under_mpirun():
     assert "10 steps on 2 ranks match the whole grid" in done.stdout
 
 
+def test_ranks_started_by_multiprocessing():
+    require_modules("torch")
+    done = launch(sys.executable, EXAMPLES / "actors.py", env={"NCCL_SOCKET_IFNAME": "lo"})
+    assert done.stdout == "each of 2 workers has the sum: [3.0, 3.0]\n"
+
+
 def test_cython_against_the_installed_declarations(tmp_path):
     require_modules("torch", "Cython", "setuptools")
     c_compiler()
@@ -67,4 +74,4 @@ def test_cython_against_the_installed_declarations(tmp_path):
 
 
 def test_no_example_is_left_out():
-    assert {path.name for path in EXAMPLES.glob("*.py")} == {*OUTPUTS, "halo_exchange.py"}
+    assert {path.name for path in EXAMPLES.glob("*.py")} == {*OUTPUTS, *ON_THEIR_OWN}
