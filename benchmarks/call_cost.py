@@ -18,10 +18,23 @@ import tempfile
 import time
 from pathlib import Path
 
-from contenders import Contender, Frameworks, of_the_frameworks, on_raw_pointers, through_core
+from contenders import (
+    Contender,
+    Frameworks,
+    of_the_frameworks,
+    on_raw_pointers,
+    through_core,
+    with_safeguards,
+)
 
-OURS, UPSTREAM = "nccl.core", "nccl4py 0.7.0"
-REPEATS = {"call": 5000, "group": 3}
+OURS, UPSTREAM, PREVIOUS = "nccl.core", "nccl4py 0.7.0", "previous"
+REPEATS = {
+    "call": 5000,
+    "group": 3,
+    "checked call": 60,
+    "decoding layer": 300,
+    "expert exchange": 150,
+}
 RATIOS = [
     (f"{UPSTREAM}, torch, null stream", f"{OURS}, torch, null stream"),
     (f"{UPSTREAM}, CuPy, null stream", f"{OURS}, CuPy, null stream"),
@@ -29,6 +42,10 @@ RATIOS = [
     ("cupy.cuda.nccl", "nccl.bindings"),
     (f"{OURS}, torch, null stream", "C loop"),
     ("nccl.bindings", "C loop"),
+    *(
+        (f"{OURS}, {kind}, null stream", f"{PREVIOUS}, {kind}, null stream")
+        for kind in ("torch", "CuPy", "NumPy")
+    ),
 ]
 Results = dict[str, dict[str, float]]
 
@@ -47,23 +64,23 @@ def one_round(contenders: list[Contender], frameworks: Frameworks) -> list[tuple
     return timings
 
 
-def serve_upstream() -> None:
-    """Run a round for each line of input. NVIDIA's package has our name, so needs a process."""
-    frameworks = Frameworks(gpu=True)
+def serve(name: str, with_torch: bool) -> None:
+    """Run a round for each line of input. Another package of our name needs a process."""
     import nccl.core as nccl
 
+    frameworks = Frameworks(name == UPSTREAM or nccl.backend() != "host", with_torch)
     comm = nccl.Communicator.init(1, 0, nccl.get_unique_id())
-    contenders = through_core(UPSTREAM, comm, frameworks)
+    contenders = through_core(name, comm, frameworks)
     for _ in sys.stdin:
         print("round", json.dumps(one_round(contenders, frameworks)), flush=True)
     comm.destroy()
 
 
-def start_upstream(folder: str) -> subprocess.Popen[str]:
+def start_server(name: str, folder: str) -> subprocess.Popen[str]:
     # Our own folder must go: a regular package would win over NVIDIA's namespace package.
     rest = [entry for entry in sys.path if entry and not Path(entry, "nccl", "core").exists()]
     return subprocess.Popen(
-        [sys.executable, "-S", __file__, "--serve"],
+        [sys.executable, "-S", __file__, "--serve", name, *sys.argv[1:]],
         env=os.environ | {"PYTHONPATH": os.pathsep.join([folder, *rest])},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -71,13 +88,13 @@ def start_upstream(folder: str) -> subprocess.Popen[str]:
     )
 
 
-def upstream_round(server: subprocess.Popen[str]) -> list[tuple[str, str, float]]:
+def served_round(server: subprocess.Popen[str]) -> list[tuple[str, str, float]]:
     assert server.stdin and server.stdout
     print(file=server.stdin, flush=True)
     for line in server.stdout:
         if line.startswith("round "):
             return json.loads(line.removeprefix("round "))
-    raise SystemExit("NVIDIA's nccl4py did not run: see its error above")
+    raise SystemExit("the other package did not run: see its error above")
 
 
 def measure(options: argparse.Namespace, scratch: Path) -> Results:
@@ -94,17 +111,18 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
     print(f"Library: {bindings.get_library_path()}, version code {bindings.get_version()}")
     with nccl.Communicator.init(1, 0, nccl.get_unique_id()) as comm:
         contenders = on_raw_pointers(comm, frameworks, loops) + through_core(OURS, comm, frameworks)
-        contenders += of_the_frameworks(frameworks)
+        contenders += of_the_frameworks(frameworks) + with_safeguards(OURS, frameworks)
         if options.counts_in:
             return count_instructions(contenders, loops, Path(options.counts_in))
-        server = start_upstream(options.upstream) if options.upstream else None
+        others = {UPSTREAM: options.upstream, PREVIOUS: options.previous}
+        servers = [start_server(name, folder) for name, folder in others.items() if folder]
         samples: dict[tuple[str, str], list[float]] = {}
         # Rounds alternate between the contenders, so that drift in the clock hits all alike.
         for _ in range(options.rounds):
-            timings = upstream_round(server) if server else []
+            timings = [timing for server in servers for timing in served_round(server)]
             for case, caller, microseconds in one_round(contenders, frameworks) + timings:
                 samples.setdefault((case, caller), []).append(microseconds)
-        if server:
+        for server in servers:
             server.communicate()
     results: Results = {case: {} for case in REPEATS}
     for (case, caller), values in samples.items():
@@ -126,9 +144,10 @@ def count_instructions(contenders: list[Contender], loops: ctypes.CDLL, dumps: P
 
 def report(results: Results, unit: str) -> None:
     for case, costs in results.items():
-        print(f"\n{'One ' + case:<44}{unit:>14}{'/ C loop':>10}")
+        if costs:
+            print(f"\n{'One ' + case:<44}{unit:>14}{'/ least':>10}")
         for caller, cost in sorted(costs.items(), key=lambda item: item[1]):
-            print(f"{caller:<44}{cost:>14.3f}{cost / costs['C loop']:>10.1f}")
+            print(f"{caller:<44}{cost:>14.3f}{cost / min(costs.values()):>10.2f}")
     print()
     calls = results["call"]
     for slower, faster in RATIOS:
@@ -157,15 +176,22 @@ def main() -> None:
     parser.add_argument(
         "--upstream", metavar="FOLDER", help="NVIDIA's nccl4py, unpacked (GPU only)"
     )
+    parser.add_argument("--previous", metavar="FOLDER", help="another build of this package")
     parser.add_argument("--rounds", type=int, default=31, help="the median is taken over these")
     parser.add_argument("--instructions", action="store_true", help="count them, with valgrind")
+    parser.add_argument(
+        "--at-most",
+        type=float,
+        metavar="RATIO",
+        help="fail if a checked call on NumPy arrays adds more than RATIO times what nccl.bindings adds to the C loop",
+    )
     parser.add_argument("--no-torch", action="store_true", help="torch is slow under valgrind")
     parser.add_argument("--plot", metavar="FILE", help="draw the calls, with matplotlib")
-    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
     parser.add_argument("--counts-in", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
-        return serve_upstream()
+        return serve(options.serve, not options.no_torch)
     with tempfile.TemporaryDirectory() as scratch:
         if options.instructions and not options.counts_in:
             dumps = f"{scratch}/counts"
@@ -174,6 +200,13 @@ def main() -> None:
             sys.exit(subprocess.call([*tool, sys.executable, *sys.argv, "--counts-in", dumps]))
         results = measure(options, Path(scratch))
     report(results, "instructions" if options.counts_in else "µs")
+    if options.at_most:
+        calls = results["call"]
+        checked, plain = calls[f"{OURS}, NumPy, null stream"], calls["nccl.bindings"]
+        ratio = (checked - calls["C loop"]) / (plain - calls["C loop"])
+        print(f"{ratio:6.2f}  what {OURS} adds to the C loop / what nccl.bindings adds")
+        if ratio > options.at_most:
+            sys.exit(f"a call has become dearer: that ratio may be {options.at_most} at most")
     if options.plot:
         plot(results["call"], options.plot)
 

@@ -4,12 +4,15 @@ import atexit
 import ctypes
 import importlib
 import importlib.util
+import os
 import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 COUNT = 256
 PAIRS = 1000
+HIDDEN, TOKENS = 4096, 64
 FLOAT32, SUM = 7, 0
 
 
@@ -32,7 +35,7 @@ class Frameworks:
 
     def __init__(self, gpu: bool, with_torch: bool = True) -> None:
         self.torch = optional("torch") if with_torch else None
-        self.cupy = optional("cupy") if gpu else None
+        self.cupy = optional("cupy") if gpu and with_torch else None
         self.buffers: dict[str, tuple[Any, Any]] = {}
         self.streams: dict[str, Any] = {}
         if self.torch:
@@ -41,6 +44,8 @@ class Frameworks:
         for name, module in {"CuPy": self.cupy, "NumPy": not gpu and optional("numpy")}.items():
             if module:
                 self.buffers[name] = module.zeros(COUNT, "f4"), module.zeros(COUNT, "f4")
+        if not self.buffers:  # the real RCCL over the suite's mock HIP, which takes any memory
+            self.buffers["NumPy"] = tuple(optional("numpy").zeros((2, COUNT), "f4"))
         if gpu and self.torch:
             self.streams["torch"] = self.torch.cuda.Stream()
         if self.cupy:
@@ -78,7 +83,69 @@ def through_core(name: str, comm: Any, frameworks: Frameworks) -> list[Contender
             found.append(Contender("call", f"{name}, {kind}, {label} stream", run))
         grouped = "with group():\n for _ in pairs: comm.send(x, 0); comm.recv(y, 0)"
         found.append(Contender("group", f"{name}, {kind}", repeated(grouped, **names)))
+    exchange = "comm.alltoallv(a, b, counts, counts)"
+    if not hasattr(comm, "alltoallv"):
+        exchange = "nccl.group_start(); comm.send(a[:counts[0]], 0); comm.recv(b[:counts[0]], 0)"
+        exchange += "; nccl.group_end()"
+    reduce = "comm.allreduce(y, z, nccl.SUM)"
+    found += workloads(name, frameworks, reduce, exchange, comm=comm, nccl=nccl)
+    return found + on_a_side_stream(name, comm, frameworks)
+
+
+def on_a_side_stream(name: str, comm: Any, frameworks: Frameworks) -> list[Contender]:
+    """torch's calls while a stream other than its default one is current."""
+    import nccl.core as nccl
+
+    if "torch" not in frameworks.streams or not hasattr(nccl, "CURRENT_STREAM"):
+        return []
+
+    def beside(stream: object) -> Callable[[int], object]:
+        names = {"comm": comm, "x": frameworks.buffers["torch"][0], "SUM": nccl.SUM, "on": stream}
+        calls = repeated("comm.allreduce(x, x, SUM, on)", **names)
+
+        def run(times: int) -> None:
+            with frameworks.torch.cuda.stream(frameworks.streams["torch"]):
+                calls(times)
+
+        return run
+
+    forms = {"CURRENT_STREAM": nccl.CURRENT_STREAM, "no stream=": None}
+    return [Contender("call", f"{name}, side stream, {k}", beside(v)) for k, v in forms.items()]
+
+
+def with_safeguards(name: str, frameworks: Frameworks) -> list[Contender]:
+    """What a timeout and the check between ranks add."""
+    import nccl.core as nccl
+
+    found, data = [], next(iter(frameworks.buffers.values()))[0]
+    for case, label, variable in [("call", "timeout", "TIMEOUT"), ("checked call", "", "CHECK")]:
+        with mock.patch.dict(os.environ, {f"NCCL4PY_{variable}": "1"}):
+            comm = nccl.Communicator.init(1, 0, nccl.get_unique_id(), timeout=60)
+        comm.timeout = 600 if label else None
+        atexit.register(comm.destroy)
+        run = repeated("comm.allreduce(x, x, SUM)", comm=comm, x=data, SUM=nccl.SUM)
+        found.append(Contender(case, f"{name}, {label or 'NCCL4PY_CHECK'}", run))
     return found
+
+
+def workloads(
+    name: str, frameworks: Frameworks, reduce: str, exchange: str, **names: Any
+) -> list[Contender]:
+    """A model's steps on a GPU, given the statements that reduce y into z and send a to b."""
+    torch = frameworks.torch
+    if not (frameworks.gpu and torch):
+        return []
+    x, y, z = torch.zeros((3, 1, HIDDEN), dtype=torch.bfloat16, device="cuda")
+    a, b = torch.zeros((2, TOKENS * HIDDEN), dtype=torch.bfloat16, device="cuda")
+    names |= {"torch": torch, "x": x, "y": y, "z": z, "a": a, "b": b, "counts": [a.numel()]}
+    layer = f"torch.mul(x, z, out=y); {reduce}; torch.add(x, z, out=x)"
+    steps = {"decoding layer": layer, "expert exchange": f"a.add_(b); {exchange}"}
+
+    def until_done(statement: str) -> Callable[[int], object]:
+        run = repeated(statement, **names)
+        return lambda times: (run(times), frameworks.drain())
+
+    return [Contender(case, name, until_done(step)) for case, step in steps.items()]
 
 
 def on_raw_pointers(comm: Any, frameworks: Frameworks, loops: ctypes.CDLL) -> list[Contender]:
@@ -135,4 +202,7 @@ def of_the_frameworks(frameworks: Frameworks) -> list[Contender]:
             "all_reduce(x)", all_reduce=dist.all_reduce, x=frameworks.buffers["torch"][0]
         )
         found.append(Contender("call", "torch.distributed", run))
+        reduce = "z.copy_(y); dist.all_reduce(z)"  # it has no form that is out of place
+        exchange = "dist.all_to_all_single(b, a, counts, counts)"
+        found += workloads("torch.distributed", frameworks, reduce, exchange, dist=dist)
     return found

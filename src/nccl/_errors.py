@@ -27,8 +27,7 @@ _STATUSES = {
     7: ("InProgress", "operation in progress", "Poll get_async_error() until it has finished."),
     8: ("Timeout", "timeout", "Check that every rank is running, or allow more time."),
 }
-# A message in which a sentence starts like this has its own advice.
-_REMEDIES = ("Abort", "Check", "Destroy", "Make", "Pass", "Put", "Raise", "Start", "Use")
+_REMOTE_ERROR = 6
 _UNKNOWN_STATUS = ("Unknown", "unknown result code", _SEE_LOG)
 
 
@@ -76,8 +75,9 @@ class NCCLError(Exception):
         self._detail = detail
         name, meaning, advice = _STATUSES.get(self.status, _UNKNOWN_STATUS)
         headline = f"{name} ({self.status}): {meaning}"
-        has_remedy = any(f". {verb} " in detail for verb in _REMEDIES)
-        if has_remedy or (advice is _SEE_LOG and "NCCL_DEBUG" in detail):
+        # A cause is one sentence. A second is advice of its own, or says where the log is.
+        _, _, own = detail.partition("\n")[0].partition(". ")
+        if advice is _SEE_LOG if "NCCL_DEBUG" in own else own and self.status != _REMOTE_ERROR:
             advice = ""
         super().__init__(f"{headline}\n{detail}\n{advice}".rstrip() if detail else headline)
 

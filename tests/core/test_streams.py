@@ -1,8 +1,12 @@
 """Streams and graphs on a GPU."""
 
+import contextlib
+import weakref
+
 import pytest
 
 import nccl.core as nc
+from nccl._waiting import wait_until
 from support.arrays import CUPY, TORCH
 from support.checks import assert_works
 from support.ranks import run_ranks
@@ -10,6 +14,10 @@ from support.ranks import run_ranks
 pytestmark = pytest.mark.gpu
 
 DELAY = 400_000_000  # GPU cycles: long enough that a call on another stream would run first.
+
+
+def maybe_group(grouped):
+    return nc.group() if grouped else contextlib.nullcontext()
 
 
 @pytest.mark.parametrize("form", ["current", "integer", "object"])
@@ -33,22 +41,127 @@ def test_call_runs_in_order_on_a_torch_stream(form):
     run_ranks(1, body)
 
 
-def test_no_stream_means_the_null_stream():
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("writer", ["current", "null"])
+@pytest.mark.parametrize("reader", ["current", "null", "synchronize"])
+def test_no_stream_keeps_order_with_the_current_and_the_null_stream(grouped, writer, reader):
     pytest.importorskip("torch")
 
     def body(comm):
         import torch
 
-        send, recv, side = TORCH.full(4, 1), TORCH.zeros(4), torch.cuda.Stream()
-        torch.cuda._sleep(1)
-        torch.cuda.synchronize()
-        with torch.cuda.stream(side):
-            torch.cuda._sleep(5 * DELAY)
-            comm.allreduce(send, recv, nc.SUM)
-        assert recv.tolist() == [1] * 4 and not side.query()
-        side.synchronize()
+        values, side = TORCH.zeros(4), torch.cuda.Stream()
+        streams = {"current": side, "null": torch.cuda.default_stream()}
+        for _ in range(2):  # The first round loads kernels, which synchronises the device.
+            values.zero_()
+            torch.cuda.synchronize()
+            with torch.cuda.stream(streams[writer]):
+                torch.cuda._sleep(DELAY // 4)
+                values.fill_(1)
+            with maybe_group(grouped), torch.cuda.stream(side):
+                comm.allreduce(values, values, nc.SUM)
+            if reader == "synchronize":
+                comm.synchronize()
+            with torch.cuda.stream(streams.get(reader) or torch.cuda.Stream()):
+                assert values.tolist() == [2] * 4
 
-    run_ranks(1, body)
+    run_ranks(2, body)
+
+
+def test_no_stream_keeps_order_with_cupys_current_stream():
+    pytest.importorskip("cupy")
+
+    def body(comm):
+        import cupy
+
+        source = "long long start = clock64(); while (clock64() - start < n); y = 1"
+        slow_fill = cupy.ElementwiseKernel("int64 n", "float32 y", source, "slow_fill")
+        for _ in range(2):
+            with cupy.cuda.Stream(non_blocking=True):
+                values = cupy.zeros(4, "float32")
+                slow_fill(DELAY, values)
+                comm.allreduce(values, values, nc.SUM)
+                assert values.tolist() == [2] * 4
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("form", ["other", "raw", "current", "none"])
+def test_memory_is_not_handed_out_while_a_call_uses_it(grouped, form):
+    pytest.importorskip("torch")
+
+    def body(comm):
+        import torch
+
+        side, total = torch.cuda.Stream(), TORCH.zeros(1 << 18)
+        stream = {"other": side, "raw": side.cuda_stream, "current": nc.CURRENT_STREAM}.get(form)
+        for _ in range(3):
+            values = torch.ones(1 << 18, device="cuda")
+            torch.cuda.synchronize()
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(DELAY // 4)
+            current = side if form in ("current", "none") else None
+            with torch.cuda.stream(current), maybe_group(grouped):
+                comm.allreduce(values, total, nc.SUM, stream)
+            del values
+            others = [torch.full((1 << 18,), 100.0, device="cuda") for _ in range(8)]
+            assert set(TORCH.list(total)) == {2}
+            del others
+
+    run_ranks(2, body)
+
+
+def test_a_buffer_is_let_go_once_its_stream_has_passed(xp):
+    def body(comm):
+        side = xp.module.cuda.Stream()
+        values, total = xp.full(4, 1), xp.zeros(4)
+        alive = weakref.ref(values)
+        comm.allreduce(values, total, nc.SUM, side)
+        del values
+        assert wait_until(lambda: alive() is None, 60)
+        assert xp.list(total) == [2] * 4
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("form", ["none", "other"])
+def test_a_capture_with_a_timeout_is_neither_disturbed_nor_timed_out(form):
+    pytest.importorskip("torch")
+
+    def body(comm):
+        import torch
+
+        total, side, other = TORCH.zeros(1 << 18), torch.cuda.Stream(), torch.cuda.Stream()
+        comm.allreduce(torch.ones_like(total), total, nc.SUM)
+        torch.full_like(total, 100.0), torch.cuda._sleep(1), torch.cuda.synchronize()
+        comm.timeout, graph = 1.5, torch.cuda.CUDAGraph()
+        with nc.Communicator.init(1, 0, nc.get_unique_id(), call_timeout=60) as busy:
+            torch.cuda._sleep(DELAY)  # So the watchdog asks about an event during the capture.
+            busy.allreduce(total, total, nc.SUM)
+            with torch.cuda.stream(side):
+                graph.capture_begin()
+                values = torch.ones_like(total)
+                if form == "other":
+                    other.wait_stream(side)
+                    with torch.cuda.stream(other):
+                        torch.cuda._sleep(DELAY // 4)
+                comm.allreduce(values, total, nc.SUM, other if form == "other" else None)
+                del values
+                torch.full_like(total, 100.0)
+                if form == "other":
+                    side.wait_stream(other)
+                # A capture that outlasts the limit and its grace.
+                assert not wait_until(lambda: comm.get_async_error() != nc.Result.Success, 3)
+                graph.capture_end()
+        assert comm.history()[-1].progress == "captured"
+        total.zero_()
+        graph.replay()
+        assert set(TORCH.list(total)) == {2}
+        graph.reset()
+        comm.timeout = None
+
+    run_ranks(2, body, fresh=True)
 
 
 def test_current_stream_is_read_at_the_call_not_at_the_end_of_the_group():

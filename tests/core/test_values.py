@@ -119,9 +119,12 @@ def test_version_without_a_library(tmp_path):
         ("mem_stats", "ncclCommMemStats"),
     ],
 )
-def test_feature_is_decided_by_its_symbol(feature, symbol):
-    exported = bool(_library.load().address(symbol))
-    assert nc.features()[feature] is nc.supports(feature) is nc.supports(symbol) is exported
+@pytest.mark.host
+@pytest.mark.thread_unsafe("it patches the library")
+def test_feature_is_decided_by_its_symbol(monkeypatch, feature, symbol):
+    monkeypatch.setattr(_library.load(), "address", lambda name: int(name == symbol))
+    assert [name for name, present in nc.features().items() if present] == [feature]
+    assert nc.supports(feature) and nc.supports(symbol)
 
 
 def test_misspelt_feature_is_an_error_that_lists_the_known_ones():

@@ -13,6 +13,7 @@ from nccl.core._calls import refusals
 from nccl.core._calls.engine import Described, Group
 from nccl.core._calls.staging import stage
 from nccl.core._lifecycle.link import Link
+from nccl.core._methods.linked import call_limit
 from nccl.core._methods.uneven import Uneven
 from nccl.core.constants import CURRENT_STREAM
 from nccl.core.typing import MAX, NcclBufferSpec, NcclStreamSpec
@@ -28,9 +29,16 @@ class Everyday(Uneven):
 
     def barrier(self, *, timeout: float | None = None) -> None:
         """Return when every rank has called it, and this communicator's work is done."""
-        token = stage(self._outside_group("barrier"), "objects", 1).part(0, 1)
-        self.allreduce(token, token, MAX)
-        self.synchronize(timeout=timeout)
+        link = self._outside_group("barrier")
+        token = stage(link, "objects", 1).part(0, 1)
+        usual = link.own_limit
+        try:
+            if timeout is not None:  # the call itself may block
+                link.limit_calls(call_limit("timeout", timeout))
+            self.allreduce(token, token, MAX)
+            self.synchronize()
+        finally:
+            link.limit_calls(usual)
 
     def sendrecv(
         self,

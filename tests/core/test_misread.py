@@ -1,0 +1,101 @@
+"""Input that looks fit and is not, and arrays that change between calls."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import nccl.core as nc
+from support.arrays import TORCH
+from support.checks import refused
+from support.machine import on_gpu
+
+
+@pytest.fixture
+def jnp(monkeypatch):
+    if not on_gpu():
+        monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    return pytest.importorskip("jax.numpy")
+
+
+@pytest.mark.thread_unsafe("it sets a variable")
+def test_a_jax_array_is_read_and_never_written(comm, mem, jnp):
+    values, received = jnp.arange(4, dtype=jnp.float32) + 1, mem.zeros(4)
+    with refused("JAX", "from_dlpack"):
+        comm.allreduce(received, values, nc.SUM)
+    with refused("JAX"):
+        comm.allreduce(values, values, nc.SUM)
+    with comm.register_buffer(values):
+        comm.allreduce(values, received, nc.SUM, nc.CURRENT_STREAM)
+    assert mem.list(received) == values.tolist() == [1, 2, 3, 4]
+    if on_gpu():
+        with refused("JAX shows no stream"):
+            comm.send(values, 0, stream=nc.CURRENT_STREAM)
+
+
+FIELDS = [("a", "i1"), ("b", "i4"), ("c", "i4")]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("align", [False, True])
+@pytest.mark.parametrize("shown", [["a", "c"], ["b"], ["c", "b"]])
+def test_a_view_of_some_fields_is_not_written(comm, align, shown):
+    dtype = np.dtype(FIELDS, align=align)
+    source, target = np.array([(1, 2, 3)], dtype), np.array([(7, 8, 9)], dtype)
+    with refused("recvbuf", "repack_fields"):
+        comm.broadcast(source[shown], target[shown], 0)
+    assert target.tolist() == [(7, 8, 9)]
+    comm.broadcast(source, target[:], 0)  # Padding hides nothing.
+    assert target.tolist() == [(1, 2, 3)]
+
+
+@pytest.mark.thread_unsafe("it catches warnings")
+@pytest.mark.parametrize(
+    ("shape", "count", "doubted"),
+    [
+        ((2, 4), 2, True),
+        ((4, 4), 4, True),
+        ((9, 4), 3, True),
+        ((9, 4), 8, False),
+        ((2, 4), 8, False),
+        ((8,), 2, False),
+        ((8, 1), 2, False),
+        ((2, 4), 0, False),
+    ],
+)
+def test_counts_that_look_like_rows_are_doubted(comm, mem, shape, count, doubted):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        comm.alltoallv(mem.zeros(shape), mem.zeros(shape), [count], [count])
+    assert any("rows" in str(each.message) for each in caught) == doubted
+
+
+@pytest.mark.parametrize(
+    ("change", "refusal"),
+    [
+        ("x.resize_(2)", "too few"),
+        ("x.untyped_storage().resize_(0)", "no memory"),
+        ("x.as_strided_((4,), (0,))", "overlap"),
+        ("x.data = x.data.to(torch.int32)", "dtype"),
+        ("torch._C._set_neg(x, True)", "negative"),
+        ("x.data = torch._neg_view(x.data)", "negative"),
+    ],
+)
+def test_a_tensor_is_looked_at_afresh_in_each_call(comm, change, refusal):
+    torch = pytest.importorskip("torch")
+    sent, x = TORCH.full(4, 1), TORCH.zeros(4)
+    for _ in range(3):
+        comm.allreduce(sent, x, nc.SUM)
+    comm.synchronize()
+    exec(change, {"x": x, "torch": torch})
+    with refused("recvbuf", refusal):
+        comm.allreduce(sent, x, nc.SUM)
+
+
+def test_a_tensor_with_new_memory_is_followed(comm):
+    pytest.importorskip("torch")
+    x = TORCH.zeros(4)
+    comm.allreduce(TORCH.full(4, 1), x, nc.SUM)
+    old, x.data = x.data, TORCH.zeros(4)
+    comm.allreduce(TORCH.full(4, 2), x, nc.SUM)
+    assert (TORCH.list(old), TORCH.list(x)) == ([1] * 4, [2] * 4)
