@@ -97,14 +97,24 @@ int ncclGetVersion(int *version) {
 
 
 def releases() -> dict[str, str]:
-    """The RCCL version of each ROCm release in the matrix, oldest first."""
+    """The RCCL version of each ROCm release that has a hip-python, oldest first."""
     # Python 3.10 has no tomllib.
     table = r'^\[rocm\."([^"]+)"\]\n(?:(?!\[).*\n)*?rccl *= *"([^"]+)"'
     return dict(re.findall(table, MATRIX.read_text(), re.MULTILINE))
 
 
+def every_release() -> dict[str, str]:
+    """The same, followed by the releases whose declarations we cannot check."""
+    return releases() | dict(re.findall(r'^"([\d.]+)" = "(.+)"', MATRIX.read_text(), re.MULTILINE))
+
+
+def distinct_releases() -> list[str]:
+    """One release for each RCCL version, since a profile depends on nothing else."""
+    return list({rccl: rocm for rocm, rccl in reversed(every_release().items())}.values())
+
+
 def version_code(rocm: str) -> int:
-    known = releases()
+    known = every_release()
     if rocm not in known:
         raise ValueError(f"unknown ROCm release {rocm!r}; the known ones: {', '.join(known)}")
     major, minor, patch = map(int, known[rocm].split("."))
@@ -132,7 +142,7 @@ def host_backend() -> Path:
     """The host backend of the installed package."""
     spec = importlib.util.find_spec("nccl")
     for folder in (spec.submodule_search_locations or ()) if spec else ():
-        if (path := Path(folder, "libnccl4py-host.so")).exists():
+        for path in Path(folder).glob("libnccl4py-host*.so"):
             return path.resolve()
     raise FileNotFoundError("a profile needs nccl4py, with its host backend, to be installed")
 
@@ -181,11 +191,12 @@ def _source(rocm: str, host: Path, names: Collection[str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Build a ROCm release's profile; print its path.")
-    parser.add_argument("rocm", choices=releases())
+    by_rccl = {rccl: rocm for rocm, rccl in every_release().items()}
+    parser.add_argument("rocm", choices=[*every_release(), *by_rccl], help="or its RCCL's version")
     parser.add_argument("folder")
     args = parser.parse_args()
     try:
-        print(build(args.rocm, args.folder))
+        print(build(by_rccl.get(args.rocm, args.rocm), args.folder))
     except (OSError, subprocess.CalledProcessError) as error:
         parser.exit(1, f"cannot build the profile: {error}\n")
 

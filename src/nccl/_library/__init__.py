@@ -7,6 +7,7 @@ import os
 import warnings
 from _thread import RLock
 from collections.abc import Iterator
+from importlib.machinery import EXTENSION_SUFFIXES
 
 from nccl import _settings
 from nccl._errors import NotSupportedError, WrongValue
@@ -16,6 +17,9 @@ from nccl._library.places import mapped
 __all__ = ["ABSENT", "HOST_PATH", "Library", "load", "loaded", "mapped", "path_of"]
 
 HOST_PATH = os.path.join(os.path.dirname(os.path.dirname(__file__)), "libnccl4py-host.so")
+# Debian's dh_python3 gives every library in a package the suffix of an extension module.
+if os.path.exists(_renamed := HOST_PATH.removesuffix(".so") + EXTENSION_SUFFIXES[0]):
+    HOST_PATH = _renamed
 ABSENT = "not found"  # The outcome, in a trace, of a path with no file.
 
 _RCCL_NAMES = ("librccl.so.1", "librccl.so")
