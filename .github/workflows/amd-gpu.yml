@@ -11,5 +11,6 @@ jobs:
     runs-on: [self-hosted, linux, amd-gpu]
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with: { persist-credentials: false }
       - run: ci/gpu-test

@@ -4,15 +4,31 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_call:
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ci-${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: true
 
 jobs:
+  checks:
+    name: Every check of .ci/run
+    runs-on: ubuntu-24.04
+    container:
+      image: debian:stable # zizmor: ignore[unpinned-images] we follow Debian's updates
+      options: --privileged # for the throwaway roots
+    steps:
+      - run: >-
+          apt-get update && apt-get install --yes --no-install-recommends
+          build-essential ca-certificates git gnupg python3-dev python3-venv valgrind
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with: { persist-credentials: false }
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - run: .ci/run
+
   matrix:
     name: Read ci/matrix.toml
     runs-on: ubuntu-24.04
@@ -21,7 +37,8 @@ jobs:
       architecture: ${{ steps.read.outputs.architecture }}
       fedora: ${{ steps.read.outputs.fedora }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with: { persist-credentials: false }
       - id: read
         run: ci/ship --print-matrix >> "$GITHUB_OUTPUT"
 
@@ -33,7 +50,8 @@ jobs:
         python: ${{ fromJSON(needs.matrix.outputs.python) }}
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with: { persist-credentials: false }
       - run: ci/test --no-torch --python "$VERSION"
         env:
           VERSION: ${{ matrix.python }}
@@ -43,25 +61,21 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        format: [wheel, conda]
         architecture: ${{ fromJSON(needs.matrix.outputs.architecture) }}
         python: ${{ fromJSON(needs.matrix.outputs.python) }}
     runs-on: ${{ matrix.architecture == 'aarch64' && 'ubuntu-24.04-arm' || 'ubuntu-24.04' }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with: { persist-credentials: false }
       - name: Build once, and test on every ROCm release
-        run: ci/ship --all --python "$VERSION" --arch "$ARCHITECTURE" "$FORMAT"
+        run: ci/ship --all --python "$VERSION" --arch "$ARCHITECTURE" wheel conda
         env:
           VERSION: ${{ matrix.python }}
           ARCHITECTURE: ${{ matrix.architecture }}
-          FORMAT: ${{ matrix.format }}
-      - uses: actions/upload-artifact@v4
-        if: ${{ !cancelled() }}
+      - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
-          name: ${{ matrix.format }}-${{ matrix.python }}-${{ matrix.architecture }}
-          path: |
-            dist
-            build/ship
+          name: dist-${{ matrix.python }}-${{ matrix.architecture }}
+          path: dist
 
   rpm:
     needs: matrix
@@ -71,30 +85,34 @@ jobs:
         fedora: ${{ fromJSON(needs.matrix.outputs.fedora) }}
     runs-on: ubuntu-24.04
     container:
-      image: fedora:${{ matrix.fedora.release }}
-      options: --privileged  # the install tests mount in a namespace of their own
+      image: fedora:${{ matrix.fedora }} # zizmor: ignore[unpinned-images] the matrix names it
+      options: --privileged # for mock
     steps:
-      - name: Install Fedora's own tools and macros
-        run: >-
-          dnf install -y git python3 tar gcc util-linux rpm-build createrepo_c rpmlint
-          rpmautospec-rpm-macros pyproject-rpm-macros python3-devel python3-pip python3-setuptools
-          python3-cython python3-numpy python3-packaging python3-pytest python3-pytest-timeout
-          python3-hypothesis python3-ml-dtypes python3-cloudpickle
-      - uses: actions/checkout@v4
+      - run: dnf install -y createrepo_c diffutils gcc git mock python3 tar util-linux
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with: { persist-credentials: false }
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
-      - run: ci/ship --thorough --rocm "$ROCM" rpm
-        env:
-          ROCM: ${{ matrix.fedora.rocm }}
-      - uses: actions/upload-artifact@v4
-        if: ${{ !cancelled() }}
+      - name: Build with mock, and install in its root
+        run: ci/ship --thorough rpm
+      - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
-          name: rpm-fedora${{ matrix.fedora.release }}
-          path: |
-            dist
-            build/ship
+          name: dist-fedora${{ matrix.fedora }}
+          path: dist
+
+  deb:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with: { persist-credentials: false }
+      - run: sudo ci/ship --thorough deb
+      - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+        with:
+          name: dist-deb
+          path: dist
 
   reproducible:
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
-      - run: ci/ship --check-reproducible wheel conda
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with: { persist-credentials: false }
+      - run: sudo ci/ship --check-reproducible
