@@ -2,6 +2,7 @@
 # The build script of both recipes.
 set -euxo pipefail
 
+rm -rf build  # conda-build copies what an earlier build left in a clone
 "${PYTHON}" -m pip install . -vv --no-deps --no-build-isolation --no-compile
 
 # rattler-build's SP_DIR lacks the "t" of a free-threaded Python's folder.

@@ -1,18 +1,14 @@
 # For conda-build. recipe.yaml gives the same package with rattler-build, and has the reasons.
-# ci/ship writes a copy with the real version and hash to dist/source/recipe.
-{% set version = "0" %}
 
 package:
   name: nccl4py-rocm
-  version: {{ version }}
+  version: "0.8.0"
 
 source:
-  # PLACEHOLDER: the project has no public address yet.
-  url: https://example.invalid/nccl4py-rocm/nccl4py-{{ version }}.tar.gz
-  sha256: "0000000000000000000000000000000000000000000000000000000000000000"
+  path: ..
 
 build:
-  number: 0
+  number: 1
   skip: true  # [not linux or not (x86_64 or aarch64) or py<310]
   entry_points:
     - nccl4py = nccl._cli:main
@@ -37,7 +33,7 @@ requirements:
     - python
     - numpy
     - packaging
-    - hip-python >=6.2  # [hip_python == "required" and x86_64 and not is_freethreading]
+    - hip-python >=6.2  # [hip_python == "required"]
   run_constrained:
     - rocm-core >=6.2
     - nccl4py <0a0

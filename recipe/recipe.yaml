@@ -1,21 +1,18 @@
 # For rattler-build. meta.yaml gives the same package with conda-build.
 schema_version: 1
 
-context:
-  # ci/ship writes a copy with the real version and hash to dist/source/recipe.
-  version: "0"
-
 package:
   name: nccl4py-rocm
-  version: ${{ version }}
+  version: "0.8.0"
 
 source:
-  # PLACEHOLDER: the project has no public address yet.
-  url: https://example.invalid/nccl4py-rocm/nccl4py-${{ version }}.tar.gz
-  sha256: "0000000000000000000000000000000000000000000000000000000000000000"
+  # The tree that this recipe is in, or an sdist beside it, which the package then carries.
+  path: ${{ env.get("NCCL4PY_SDIST", default="..") }}
 
 build:
-  number: 0
+  number: 1
+  # The default leaves out the "t" of a free-threaded Python.
+  string: py${{ python | version_to_buildstring }}${{ "t" if (python ~ "")[-1:] == "t" }}h${{ hash }}_${{ build_number }}
   skip:
     - not linux
     - not (x86_64 or aarch64)
@@ -46,8 +43,7 @@ requirements:
     - python
     - numpy
     - packaging
-    # AMD builds hip-python for neither aarch64 nor free-threaded Pythons.
-    - if: hip_python == "required" and x86_64 and not is_freethreading
+    - if: hip_python == "required"
       then: hip-python >=6.2
   run_constraints:
     # One build serves every release, since RCCL is opened at run time.

@@ -1,15 +1,7 @@
 # Repackages AMD's binaries unchanged, so it is for our own repository and not for Fedora.
-# Get the wheels that ci/matrix.toml pins for a ROCm release and the system's Python, then:
+# This version drives the HIP of every ROCm release, on Python 3.12 and later. To get its sources:
 #
-#   rpmbuild -bb --define '_sourcedir FOLDER' --define 'rocm 7.2' \
-#       --define 'hip_python_version 7.2.2.562.43' --define 'wheels A.whl [B.whl ...]' THIS.spec
-%{!?rocm:%{error:Define rocm, as shown at the top of the spec}}
-%{!?hip_python_version:%{error:Define hip_python_version, as shown at the top of the spec}}
-%{!?wheels:%{error:Define wheels, as shown at the top of the spec}}
-
-%global next_rocm %{lua:
-local major, minor = macros.rocm:match("^(%d+)%.(%d+)$")
-print(major .. "." .. (tonumber(minor) + 1))}
+#   recipe/hip-python/download 10.0.0.0.1.2 3.12 ~/rpmbuild/SOURCES
 
 # There is no source to go with debug information, and the binaries stay as AMD built them.
 %global debug_package %{nil}
@@ -17,18 +9,20 @@ print(major .. "." .. (tonumber(minor) + 1))}
 %global _build_id_links none
 
 Name:           python-hip-python
-Version:        %{hip_python_version}
-Release:        %autorelease
-Summary:        Python bindings for the HIP runtime of ROCm %{rocm}
+Version:        10.0.0.0.1.2
+Release:        2%{?dist}
+Summary:        Python bindings for the HIP runtime of ROCm
 
 License:        MIT
 URL:            https://github.com/ROCm/hip-python
-%{lua:for wheel in macros.wheels:gmatch("%S+") do print("Source: " .. wheel .. "\n") end}
+Source:         hip_python-%{version}-py3-none-any.whl
+Source:         rocm_bindings_core-%{version}-cp312-abi3-manylinux1_x86_64.manylinux_2_28_x86_64.manylinux_2_5_x86_64.whl
+Source:         rocm_bindings_hip-%{version}-cp312-abi3-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64.whl
 
 # AMD publishes no other wheels.
 ExclusiveArch:  x86_64
 
-BuildRequires:  python3-devel
+BuildRequires:  python3-devel >= 3.12
 
 %global _description %{expand:
 The HIP Python bindings, repackaged from the binary wheels that AMD publishes.}
@@ -37,8 +31,6 @@ The HIP Python bindings, repackaged from the binary wheels that AMD publishes.}
 
 %package -n     python3-hip-python
 Summary:        %{summary}
-# The bindings fit one release of HIP. This lets dnf choose the version that matches the system's.
-Requires:       ((rocm-hip >= %{rocm} with rocm-hip < %{next_rocm}) if rocm-hip)
 
 %description -n python3-hip-python %_description
 
@@ -76,13 +68,11 @@ cp -a site/* %{buildroot}%{python3_sitearch}
 %license LICENSE
 %{python3_sitearch}/hip/
 %{python3_sitearch}/hip_python-%{version}.dist-info/
-# From ROCm 10, hip-python is a thin layer over two more wheels.
-%if v"%{rocm}" >= v"10.0"
 %{python3_sitearch}/rocm/
 %{python3_sitearch}/rocm_bindings_core-%{version}.dist-info/
 %{python3_sitearch}/rocm_bindings_hip-%{version}.dist-info/
-%endif
 
 
 %changelog
-%autochangelog
+* Sat Dec 26 2026 The nccl4py for ROCm contributors <maintainers@example.invalid> - 10.0.0.0.1.2-2
+- Serve every ROCm release

@@ -1,19 +1,21 @@
-# The test suite needs no network and no GPU. The import check and the selftest always run.
+%global sdist_version 0.8.0
+%global build_number 1
+
+# The import check and the selftest always run.
 %bcond tests 1
 
 # The host backend is private: it is opened by its path, and nothing may link to it.
 %global __provides_exclude_from ^%{python3_sitearch}/nccl/.*\\.so$
 
 Name:           python-nccl4py
-Version:        0.7.0
-Release:        %autorelease
+Version:        0.8.0
+Release:        %{build_number}%{?dist}
 Summary:        Python bindings for RCCL, the GPU collectives library of ROCm
 
 License:        Apache-2.0
-# PLACEHOLDER: the project has no public address yet. The nccl4py on PyPI is NVIDIA's,
-# so %%{pypi_source} would fetch another project.
+# The nccl4py on PyPI is NVIDIA's, so %%{pypi_source} would fetch another project.
 URL:            https://example.invalid/nccl4py-rocm
-Source:         %{url}/nccl4py-%{version}.tar.gz
+Source:         %{url}/releases/%{sdist_version}-%{build_number}/nccl4py-%{sdist_version}.tar.gz
 
 # The architectures that the project builds and tests.
 ExclusiveArch:  x86_64 aarch64
@@ -26,7 +28,6 @@ BuildRequires:  pyproject-rpm-macros >= 1.20
 # Not the whole "test" dependency group, which also has coverage and MPI tools.
 BuildRequires:  python3dist(cloudpickle)
 BuildRequires:  python3dist(hypothesis)
-BuildRequires:  python3dist(ml-dtypes)
 BuildRequires:  python3dist(pytest)
 BuildRequires:  python3dist(pytest-timeout)
 %endif
@@ -54,7 +55,7 @@ Recommends:     python3dist(hip-python) >= 6.2
 
 
 %prep
-%autosetup -n nccl4py-%{version}
+%autosetup -n nccl4py-%{sdist_version}
 # A weak dependency here, so that the package builds and installs on stock Fedora.
 %pyproject_patch_dependency hip-python:ignore
 
@@ -82,14 +83,15 @@ CFLAGS="$CFLAGS -fdebug-prefix-map=$PWD=%{_usrsrc}/debug/%{name}-%{version}-%{re
 # The result must not depend on whether the builder has a GPU.
 NCCL4PY_BACKEND=host %{py3_test_envvars} %{python3} -m nccl selftest -n 2
 %if %{with tests}
-%pytest -m 'not network and not mpi and not gpu'
+NCCL4PY_BACKEND=host %pytest @tests/packaged.txt
 %endif
 
 
 %files -n python3-nccl4py -f %{pyproject_files}
-%doc README.md
+%doc README.md CHANGELOG.md
 %{_bindir}/nccl4py
 
 
 %changelog
-%autochangelog
+* Sat Dec 26 2026 The nccl4py for ROCm contributors <maintainers@example.invalid> - 0.8.0-1
+- CHANGELOG.md lists the changes.

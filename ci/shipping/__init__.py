@@ -1,22 +1,19 @@
-"""The driver behind ci/ship.
+"""The driver behind ci/ship: it chooses steps from the matrix, runs them and reports.
 
-A package format is a module with three functions:
-
-``missing(selection) -> list[str]``
-    The prerequisites that this machine lacks, each with how to get it.
-``plan(selection) -> list[Task]``
-    The tasks that build the selected packages under ``dist/FORMAT``, install them and test them.
-``digests(step, selection, sdist) -> dict[str, str]``
-    Build once inside ``step.scratch`` with no compiler cache, and return a digest of each thing
-    that must come out the same every time.
+The steps are the shell functions in steps/, which call each ecosystem's own tools.
 """
 
+import sys
 from pathlib import Path
+from typing import Any
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-DIST = CHECKOUT / "dist"
-LOGS = CHECKOUT / "build" / "ship"
 
 
-class Failure(Exception):
-    """Something that the user can act on, so it is shown without a traceback."""
+def read_toml(name: str) -> dict[str, Any]:
+    return tomllib.loads((CHECKOUT / name).read_text())

@@ -1,31 +1,30 @@
 """The command line of ci/ship."""
 
-from __future__ import annotations
-
 import argparse
-import dataclasses
-import importlib
+import hashlib
 import json
 import os
 import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from functools import partial
-from types import ModuleType
+from pathlib import Path
 
-from . import CHECKOUT, DIST, LOGS, Failure, cache, matrix, report, sdist, tools
-from .matrix import Selection
-from .runner import Runner
-from .steps import SDIST, Step, Task, require
+from . import CHECKOUT, matrix, plan, release, report
+from .runner import Runner, sha256
 
-FORMATS = ("wheel", "conda", "rpm")
+DIST, LOGS, STEP = CHECKOUT / "dist", CHECKOUT / "build/ship", CHECKOUT / "ci/shipping/step"
 
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
+_MODES = {
+    "--thorough": "add the lints, the other ways to build, and each package's longer checks",
+    "--all": "--thorough on all that the options above leave; resumes an unfinished run",
+    "--check-reproducible": "build everything a second time, in another folder, and compare",
+    "--stamp": "only copy the version and ci/release.toml into the files that repeat them",
+    "--print-python": "only fetch the Python that --python names, and print its path",
+    "--print-matrix": "only print the matrix for hosted CI",
+    "--print-tag": "only print the git tag that publishes this version and build",
+}
 
 
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
@@ -33,123 +32,109 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="ci/ship",
         description="Build the packages into dist/, install each somewhere clean with its real "
-        "installer, and run the two-rank selftest from there.",
-        epilog=f"Logs go to build/ship/. Tools and downloads are kept in {cache.root()}.",
+        "installer, and run the two-rank selftest from there. `site` adds what is in dist/ to "
+        "dist/site, and `rehearsal` installs by name from a throwaway site.",
+        epilog="Logs go to build/ship/. Tools and downloads are kept in ~/.cache/nccl4py-ship.",
     )
-    add = parser.add_argument
-    add("formats", nargs="*", metavar="FORMAT", help=f"{', '.join(FORMATS)} (default: all three)")
-    add("--rocm", choices=matrix.RELEASES, help=f"default: {matrix.DEFAULT_RELEASE.name}")
+    add, known = parser.add_argument, ", ".join(plan.TARGETS)
+    add("targets", nargs="*", metavar="TARGET", help=f"{known} (default: the four formats)")
+    add("--rocm", choices=matrix.RELEASES, help=f"default: {matrix.DEFAULT_ROCM}")
     add("--python", choices=matrix.PYTHONS, help=f"default: {matrix.DEFAULT_PYTHON}")
     add("--arch", choices=matrix.ARCHITECTURES, help="default: this machine's")
-    add("--jobs", type=_positive, default=len(os.sched_getaffinity(0)), help="steps at a time")
+    add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="steps at a time")
+    add("--key", type=Path, help="sign the site with this secret OpenPGP key (no passphrase)")
     mode = parser.add_mutually_exclusive_group().add_argument
-    mode(
-        "--thorough",
-        action="store_true",
-        help="add the lints, conda-build and its comparison, and the RPM's longer checks",
-    )
-    mode(
-        "--all",
-        action="store_true",
-        help="--thorough on every cell that the options above leave; resumes an unfinished run",
-    )
-    mode(
-        "--check-reproducible",
-        action="store_true",
-        help="build everything twice, in different folders, and compare",
-    )
-    mode(
-        "--print-python",
-        action="store_true",
-        help="only fetch the Python that --python names, and print its path",
-    )
-    mode("--print-matrix", action="store_true", help="only print the matrix for hosted CI")
+    for flag, text in _MODES.items():
+        mode(flag, action="store_true", help=text)
     options = parser.parse_intermixed_args(arguments)
-    for name in options.formats:
-        if name not in FORMATS:
-            parser.error(f"unknown format {name!r} (choose from {', '.join(FORMATS)})")
-    options.formats = [name for name in FORMATS if name in (options.formats or FORMATS)]
+    for name in set(options.targets) - set(plan.TARGETS):
+        parser.error(f"unknown format {name!r} (choose from {known})")
+    if options.jobs < 1:
+        parser.error(f"--jobs: '{options.jobs}' is not a positive whole number")
+    if options.key and not ("site" in options.targets and options.key.is_file()):
+        parser.error("--key takes a file, from `gpg --export-secret-keys`, and goes with `site`")
+    options.targets = options.targets or list(plan.FORMATS)
     return options
 
 
-def select(options: argparse.Namespace) -> Selection:
+def select(options: argparse.Namespace) -> plan.Selection:
     """The part of the matrix that these options ask for."""
 
-    def axis(chosen: str | None, every: Sequence[str], default: str) -> tuple[str, ...]:
-        return tuple(every) if options.all and not chosen else (chosen or default,)
+    def axis(chosen: str | None, every: Sequence[str], default: str) -> Sequence[str]:
+        return every if options.all and not chosen else [chosen or default]
 
-    releases = axis(options.rocm, list(matrix.RELEASES), matrix.DEFAULT_RELEASE.name)
-    return Selection(
-        pythons=axis(options.python, matrix.PYTHONS, matrix.DEFAULT_PYTHON),
-        architectures=axis(options.arch, matrix.ARCHITECTURES, matrix.NATIVE),
-        releases=tuple(matrix.RELEASES[name] for name in releases),
+    return plan.Selection(
+        axis(options.python, matrix.PYTHONS, matrix.DEFAULT_PYTHON),
+        axis(options.arch, matrix.ARCHITECTURES, matrix.NATIVE),
+        axis(options.rocm, list(matrix.RELEASES), matrix.DEFAULT_ROCM),
         thorough=options.all or options.thorough,
+        again=options.check_reproducible,
     )
 
 
-def build_twice(module: ModuleType, selection: Selection, step: Step) -> None:
-    """Fail unless a format's digests are the same from two different folders."""
-    builds = []
-    for name in "first", "the/second":
-        (step.scratch / name).mkdir(parents=True)
-        inner = dataclasses.replace(step, scratch=step.scratch / name, notes=[])
-        builds.append(module.digests(inner, selection, step.sdist))
-        step.write(f"{name}: {builds[-1]}")
-    first, second = builds
-    require(first, "nothing was built")
-    differing = sorted(name for name in first | second if first.get(name) != second.get(name))
-    require(not differing, f"two builds differ in {', '.join(differing)}")
-    for name, digest in first.items():
-        step.note(f"{name}: {digest[:16]} twice")
+def variables(**more: str) -> dict[str, str]:
+    """What every step is told. SHIP_VARIABLES names those that also enter a root."""
+    current = release.current()
+    shared = {
+        "VERSION": current.version,
+        "BUILD": str(current.build),
+        "SYSTEM_VERSION": current.system_version,
+        "ADDRESS": current.address,
+        "GLIBC": matrix.GLIBC,
+        "PORTABLE_HIP_PYTHON": matrix.PORTABLE.hip_python,
+        "DEFAULT_PYTHON": matrix.DEFAULT_PYTHON,
+        "NEW_PYTHONS": ",".join(matrix.NEW_PYTHONS),
+        **more,
+    }
+    return shared | {"SHIP_VARIABLES": " ".join(shared), "DRIVER": sys.executable}
 
 
-def _lint_workflows(step: Step) -> None:
-    actionlint = tools.program("actionlint", "actionlint", "shellcheck")
-    step.run(actionlint, "-shellcheck", actionlint.with_name("shellcheck"), cwd=CHECKOUT)
+def _git(*arguments: str) -> str:
+    return subprocess.check_output(["git", "-C", CHECKOUT, *arguments], text=True)
 
 
-def _missing(formats: list[ModuleType], selection: Selection) -> list[str]:
-    missing = [
-        f"{program}: install it with the system's package manager ({package})"
-        for program, package in [("git", "git"), ("tar", "tar"), ("cc", "gcc")]
-        if not shutil.which(program)
-    ]
+def _missing(tasks: Sequence[plan.Task], selection: plan.Selection) -> list[str]:
+    missing = [f"{name}: install it" for name in ("git", "tar", "cc") if not shutil.which(name)]
     if not (CHECKOUT / ".git").exists():
         missing.append("a git checkout, whose last commit dates the packages: git clone one")
-    if matrix.NATIVE not in matrix.ARCHITECTURES:
-        missing.append(f"a machine of one of these kinds: {', '.join(matrix.ARCHITECTURES)}")
-    return missing + [line for module in formats for line in module.missing(selection)]
+    if matrix.NATIVE != "x86_64" and list(selection.architectures) != [matrix.NATIVE]:
+        missing.append(f"an x86_64 machine to cross-compile on; or pass --arch {matrix.NATIVE}")
+    if os.geteuid() and any(task.name == plan.ROOT for task in tasks):
+        missing.append("root, for rpm and deb: use sudo, or run `ci/ship wheel conda`")
+    return missing
+
+
+def _stamp() -> None:
+    for name, text in release.stale(release.current()).items():
+        (CHECKOUT / name).write_text(text)
+        print(f"Brought {name} up to date with the release: commit it")
 
 
 def _ship(options: argparse.Namespace) -> bool:
-    started = time.monotonic()
-    selection = select(options)
-    formats = {name: importlib.import_module(f".{name}", __package__) for name in options.formats}
-    if missing := _missing(list(formats.values()), selection):
-        raise Failure("\n  ".join(["missing prerequisites:", *missing]))
+    started, selection = time.monotonic(), select(options)
+    tasks = plan.plan(options.targets, selection)
+    if not tasks:
+        sys.exit(f"ci/ship: only wheels are cross-compiled; build the rest on {options.arch}")
+    if missing := _missing(tasks, selection):
+        sys.exit("\n  ".join(["ci/ship: missing prerequisites:", *missing]))
+    _stamp()
 
-    tasks = sdist.plan(selection)
-    if options.check_reproducible:
-        tasks += [
-            Task(f"{name} is reproducible", partial(build_twice, module, selection), (SDIST,))
-            for name, module in {SDIST: sdist, **formats}.items()
-        ]
-    else:
-        # The RPM's long chain of steps goes first, and the wheels' short ones fill in around it.
-        tasks += [task for module in reversed(formats.values()) for task in module.plan(selection)]
-    if selection.thorough:
-        tasks.append(Task("actionlint", _lint_workflows))
-
-    cells = [task for task in tasks if task.cell]
-    if cells and not any(task.action for task in cells):
-        raise Failure(f"{cells[0].name}: {cells[0].impossible}")
-
-    runner = Runner(tasks, DIST, LOGS, sdist.source_digest())
+    epoch = _git("log", "-1", "--format=%ct").strip()
+    files = _git("ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
+    source = repr([epoch, *((name, sha256(CHECKOUT / name)) for name in files)])
+    runner = Runner(
+        STEP,
+        variables(SOURCE_DATE_EPOCH=epoch, KEY=str(options.key.resolve()) if options.key else ""),
+        DIST,
+        LOGS,
+        Path(os.environ["SHIP_CACHE"], "scratch"),
+        hashlib.sha256(source.encode()).hexdigest(),
+    )
     if options.all:
-        runner.resume()
-    passed = runner.run(options.jobs)
-    report.write_manifest(DIST, runner.plan, runner.results)
-    table = report.table(runner.plan, runner.results)
+        runner.resume([task for task in tasks if task.name.split()[0] != "site"])
+    passed = runner.run(tasks, options.jobs)
+    report.write_manifest(DIST, runner.variables["VERSION"], tasks, runner.results)
+    table = report.table(tasks, runner.results, selection.releases)
     (LOGS / "table.md").write_text(table)
     minutes, seconds = divmod(round(time.monotonic() - started), 60)
     print(f"\n{table}\n{'Passed' if passed else 'FAILED'} in {minutes} min {seconds} s.")
@@ -157,20 +142,35 @@ def _ship(options: argparse.Namespace) -> bool:
     return passed
 
 
+def axes() -> dict[str, Sequence[str]]:
+    """The lists that the hosted workflows make their jobs from."""
+    return {
+        "python": matrix.PYTHONS,
+        "architecture": matrix.ARCHITECTURES,
+        "fedora": matrix.FEDORAS,
+    }
+
+
 def main() -> int:
-    """Run ci/ship and return its exit status."""
     options = parse()
-    try:
-        if options.print_python:
-            print(tools.python(options.python or matrix.DEFAULT_PYTHON))
-            return 0
-        if options.print_matrix:
-            print(*(f"{key}={json.dumps(axis)}" for key, axis in matrix.axes().items()), sep="\n")
-            return 0
-        return 0 if _ship(options) else 1
-    except Failure as failure:
-        print(f"ci/ship: {failure}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("\nInterrupted." + " The same command resumes." * options.all, file=sys.stderr)
-        return 130
+    if options.stamp:
+        _stamp()
+    elif options.print_tag:
+        print(release.current().tag)
+    elif options.print_matrix:
+        print(*(f"{key}={json.dumps(axis)}" for key, axis in axes().items()), sep="\n")
+    elif options.print_python:
+        command = [STEP, "source", "build_python", options.python or matrix.DEFAULT_PYTHON]
+        found = subprocess.run(
+            command, env=os.environ | variables(), capture_output=True, text=True
+        )
+        if found.returncode:
+            sys.exit(found.stderr)
+        print(found.stdout, end="")
+    else:
+        try:
+            return 0 if _ship(options) else 1
+        except KeyboardInterrupt:
+            print("\nInterrupted." + " The same command resumes." * options.all, file=sys.stderr)
+            return 130
+    return 0

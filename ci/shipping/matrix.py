@@ -1,19 +1,13 @@
-"""Reads ci/matrix.toml, and says which part of it a run covers."""
-
-from __future__ import annotations
+"""Reads ci/matrix.toml."""
 
 import platform
-import runpy
-import sys
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
-from . import CHECKOUT
+from packaging import tags
+from packaging.utils import parse_wheel_filename
+from packaging.version import Version
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from . import read_toml
 
 
 @dataclass(frozen=True)
@@ -22,52 +16,34 @@ class Release:
 
     name: str
     rccl: str
-    hip_python: str
-    rocm_core: str | None
-    fedora: list[str]
-    epel: list[str]
-    wheels: dict[str, str]
+    hip_python: str = ""
+    rocm_core: str = ""
+    fedora: str = ""
+    wheels: dict[str, str] = field(default_factory=dict)
+    declarations: dict[str, str] = field(default_factory=dict)
+
+    def has_hip_python(self, python: str) -> bool:
+        """Whether AMD has built this release's hip-python for a Python of the matrix."""
+        version = Version(python.removesuffix("t")).release
+        suited = set(tags.cpython_tags(version, [abi(python)], ["any"]))
+        built = {tag for name in self.wheels for tag in parse_wheel_filename(name)[3]}
+        return any(tags.Tag(tag.interpreter, tag.abi, "any") in suited for tag in built)
 
 
-@dataclass(frozen=True)
-class Selection:
-    """What one run covers. ``thorough`` adds the lints and the longer checks."""
+_matrix = read_toml("ci/matrix.toml")
+_releases = [Release(name, **table) for name, table in _matrix["rocm"].items()]
+_releases += [Release(*pair) for pair in _matrix["rocm_without_hip_python"].items()]
 
-    pythons: tuple[str, ...]
-    architectures: tuple[str, ...]
-    releases: tuple[Release, ...]
-    thorough: bool = False
-
-
-def _release(name: str, table: dict[str, Any]) -> Release:
-    return Release(
-        name,
-        table["rccl"],
-        table["hip_python"],
-        table.get("rocm_core"),
-        table["fedora"],
-        table["epel"],
-        table["wheels"],
-    )
-
-
-_matrix = tomllib.loads((CHECKOUT / "ci/matrix.toml").read_text())
-
-PYTHONS: tuple[str, ...] = tuple(_matrix["pythons"])
-ARCHITECTURES: tuple[str, ...] = tuple(_matrix["architectures"])
+RELEASES = {each.name: each for each in sorted(_releases, key=lambda each: Version(each.name))}
+PORTABLE = RELEASES[_matrix["portable_hip_python"]]
+PYTHONS: list[str] = _matrix["pythons"]
+NEW_PYTHONS: list[str] = _matrix["new_pythons"]
+ARCHITECTURES: list[str] = _matrix["architectures"]
+FEDORAS = [release.fedora for release in RELEASES.values() if release.fedora]
 GLIBC: str = _matrix["glibc"]
-RELEASES = {name: _release(name, table) for name, table in _matrix["rocm"].items()}
 DEFAULT_PYTHON: str = _matrix["default_python"]
-DEFAULT_RELEASE = RELEASES[_matrix["default_rocm"]]
-
+DEFAULT_ROCM: str = _matrix["default_rocm"]
 NATIVE = platform.machine()
-VERSION: str = runpy.run_path(str(CHECKOUT / "src/nccl/_version.py"))["__version__"]
-
-
-def axes() -> dict[str, object]:
-    """The lists that the hosted workflows make their jobs from."""
-    fedora = [{"release": n, "rocm": r.name} for r in RELEASES.values() for n in r.fedora]
-    return {"python": PYTHONS, "architecture": ARCHITECTURES, "fedora": fedora}
 
 
 def abi(python: str) -> str:
@@ -75,6 +51,12 @@ def abi(python: str) -> str:
     return "cp" + python.replace(".", "")
 
 
-def free_threaded(python: str) -> bool:
-    """Whether this Python of the matrix has no GIL."""
-    return python.endswith("t")
+def hip_python(rocm: str, python: str, architecture: str) -> str:
+    """The version of hip-python that serves a cell, or "none"."""
+    if architecture != "x86_64" or python.endswith("t"):
+        return "none"
+    return (RELEASES[rocm] if RELEASES[rocm].has_hip_python(python) else PORTABLE).hip_python
+
+
+def rccl(rocm: str) -> str:
+    return RELEASES[rocm].rccl

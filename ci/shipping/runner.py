@@ -1,135 +1,137 @@
-"""Runs a plan on every core, shows each task with its time, and remembers what passed."""
+"""Runs tasks side by side, each with a log, and remembers which passed."""
 
-from __future__ import annotations
-
+import hashlib
 import json
 import os
 import re
 import shutil
-import threading
+import subprocess
+import tempfile
 import time
-import traceback
+from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from . import Failure, cache
-from .steps import Step, Task
+PASSED, FAILED, NOT_RUN = "passed", "FAILED", "not run"
+_UNAVAILABLE = 77  # a step's status when the matrix allows its Python to be missing, and it is
 
-PASSED, FAILED, BLOCKED, IMPOSSIBLE = "passed", "FAILED", "not run", "cannot exist"
-_LOG_TAIL_LINES = 30
+# The caller's own Python, conda, compiler and library settings must not reach a build or a test.
+_DROPPED = re.compile(
+    "(PYTHON|NCCL|CONDA_PREFIX|CONDA_DEFAULT_ENV).*"
+    "|VIRTUAL_ENV|CC|CFLAGS|CPPFLAGS|LDFLAGS|LDSHARED|LD_LIBRARY_PATH"
+)
+
+
+@dataclass
+class Task:
+    """A step's words, such as "wheel build 3.12 x86_64", and the tasks that must pass first.
+
+    Those in ``after`` only have to end. Two tasks with the same ``lock`` never run at once.
+    ``cells`` are the places in the matrix that it proves: format, Python, architecture, ROCm.
+    """
+
+    name: str
+    needs: Sequence[str] = ()
+    after: Sequence[str] = ()
+    lock: str = ""
+    cells: list[tuple[str, str, str, str]] = field(default_factory=list)
 
 
 @dataclass
 class Result:
-    """How a task ended. ``artifacts`` maps paths under ``dist`` to their SHA-256."""
+    """``artifacts`` maps paths under dist/ to their SHA-256."""
 
     status: str
-    seconds: float = 0.0
+    seconds: float = 0
     notes: list[str] = field(default_factory=list)
     artifacts: dict[str, str] = field(default_factory=dict)
 
 
-def ancestors(task: Task, plan: dict[str, Task]) -> set[str]:
-    """The names of all the tasks that this one needs, directly or not."""
-    return set(task.needs).union(*(ancestors(plan[name], plan) for name in task.needs))
+def sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
 
 
+@dataclass
 class Runner:
-    """One run of a plan. ``source`` is a digest of all that the results depend on."""
+    """``source`` is a digest of all that the results depend on."""
 
-    def __init__(self, tasks: list[Task], dist: Path, logs: Path, source: str) -> None:
-        self.plan = {task.name: task for task in tasks}
-        self.results: dict[str, Result] = {}
-        self._dist = dist
-        self._logs = logs
-        self._source = source
-        self._state = logs / "state.json"
-        self._ended = threading.Event()
+    program: Path
+    variables: Mapping[str, str]
+    dist: Path
+    logs: Path
+    scratch: Path
+    source: str
+    results: dict[str, Result] = field(default_factory=dict)
 
-    def resume(self) -> None:
+    def resume(self, tasks: Sequence[Task]) -> None:
         """Keep what passed earlier on the same source, if its artifacts are still intact."""
-        if not self._state.exists():
-            return
-        state = json.loads(self._state.read_text())
-        if state["source"] != self._source:
-            return
-        for name, task in self.plan.items():
-            result = Result(**state["results"].get(name, {"status": BLOCKED}))
-            intact = all(
-                (self._dist / path).is_file() and cache.sha256(self._dist / path) == digest
-                for path, digest in result.artifacts.items()
-            )
-            if result.status == PASSED and intact and self._ready(task):
-                self.results[name] = result
+        for task in tasks:
+            record = self._log(task).with_suffix(".json")
+            source, fields = json.loads(record.read_text()) if record.exists() else ("", {})
+            if source == self.source and self._ready(task):
+                result = Result(**fields)
+                if all(sha256(self.dist / n) == digest for n, digest in result.artifacts.items()):
+                    self.results[task.name] = result
         if self.results:
-            print(f"Resuming: {len(self.results)} of {len(self.plan)} steps have passed already")
+            print(f"Resuming: {len(self.results)} of {len(tasks)} steps have passed already")
 
-    def run(self, jobs: int) -> bool:
+    def run(self, tasks: Sequence[Task], jobs: int) -> bool:
         """Run what is left, going on past failures. Returns whether nothing failed."""
-        self._logs.mkdir(parents=True, exist_ok=True)
-        waiting = [task for task in self.plan.values() if task.name not in self.results]
+        for folder in self.logs, self.scratch:
+            folder.mkdir(parents=True, exist_ok=True)
+        waiting = [task for task in tasks if task.name not in self.results]
         running: dict[Future[Result], Task] = {}
-        with ThreadPoolExecutor(jobs) as pool, ExitStack() as on_exit:
-            # Ctrl-C reaches the running commands, and this keeps their tasks from starting more.
-            on_exit.callback(self._ended.set)
+        with ThreadPoolExecutor(jobs) as pool:
             while waiting or running:
-                ready = [task for task in waiting if self._ready(task)]
-                if ready and len(running) < jobs:
-                    task = ready[0]
-                    waiting.remove(task)
-                    if task.action is None:
-                        self.results[task.name] = Result(IMPOSSIBLE, notes=[task.impossible])
-                    elif any(self.results[name].status != PASSED for name in task.needs):
-                        self.results[task.name] = Result(BLOCKED)
-                    else:
-                        print(f"{'started':<8}{'':7}  {task.name}", flush=True)
-                        running[pool.submit(self._perform, task)] = task
+                held = {task.lock for task in running.values() if task.lock}
+                task = next((t for t in waiting if self._ready(t) and t.lock not in held), None)
+                if task is None or len(running) == jobs:
+                    for future in wait(running, return_when=FIRST_COMPLETED).done:
+                        self.results[running.pop(future).name] = future.result()
                     continue
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
-                    self._record(running.pop(future), future.result())
-        return all(result.status in (PASSED, IMPOSSIBLE) for result in self.results.values())
+                waiting.remove(task)
+                if all(self.results[name].status == PASSED for name in task.needs):
+                    running[pool.submit(self._perform, task)] = task
+                else:
+                    self.results[task.name] = Result(NOT_RUN)
+        return all(result.status != FAILED for result in self.results.values())
 
     def _ready(self, task: Task) -> bool:
-        return all(name in self.results for name in task.needs + task.after)
+        return all(name in self.results for name in (*task.needs, *task.after))
 
     def _log(self, task: Task) -> Path:
-        return self._logs / (re.sub(r"[^\w.]+", "-", task.name) + ".log")
+        return self.logs / f"{task.name.replace(' ', '-')}.log"
 
     def _perform(self, task: Task) -> Result:
-        assert task.action is not None
-        started = time.monotonic()
-        inputs = {
-            name: [self._dist / path for path in self.results[name].artifacts]
-            for name in ancestors(task, self.plan)
-        }
-        step = Step(self._log(task), cache.scratch(), inputs, interrupted=self._ended)
-        step.log.write_text("")
-        try:
-            artifacts = {
-                str(path.relative_to(self._dist)): cache.sha256(path)
-                for path in task.action(step) or ()
-            }
-        except Exception as error:
-            if self._ended.is_set():
-                shutil.rmtree(step.scratch, ignore_errors=True)
-                return Result(BLOCKED)
-            step.write(str(error) if isinstance(error, Failure) else traceback.format_exc())
-            step.write(f"This step's files are kept in {step.scratch}")
-            return Result(FAILED, time.monotonic() - started, [str(error).partition("\n")[0]])
-        shutil.rmtree(step.scratch, ignore_errors=True)
-        return Result(PASSED, time.monotonic() - started, step.notes, artifacts)
-
-    def _record(self, task: Task, result: Result) -> None:
-        self.results[task.name] = result
-        notes = f" ({'; '.join(result.notes)})" if result.notes else ""
-        print(f"{result.status:<8}{result.seconds:5.0f} s  {task.name}{notes}", flush=True)
+        print(f"{'started':<17}{task.name}", flush=True)
+        started, log, folder = time.monotonic(), self._log(task), tempfile.mkdtemp(dir=self.scratch)
+        log.with_suffix(".json").unlink(missing_ok=True)
+        env = {name: value for name, value in os.environ.items() if not _DROPPED.fullmatch(name)}
+        with log.open("w") as output:
+            status = subprocess.call(
+                [self.program, *task.name.split()],
+                cwd=folder,
+                env=env | dict(self.variables),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        text = log.read_text(errors="replace")
+        result = Result(
+            {0: PASSED, _UNAVAILABLE: NOT_RUN}.get(status, FAILED),
+            time.monotonic() - started,
+            re.findall("(?m)^::note (.*)", text),
+            {name: sha256(self.dist / name) for name in re.findall("(?m)^::made (.*)", text)},
+        )
+        lines = [f"{result.status:<8}{result.seconds:5.0f} s  {task.name}"]
+        lines += [f"{'':<19}{note}" for note in result.notes]
         if result.status == FAILED:
-            tail = self._log(task).read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:]
-            print(*(f"    | {line[:300]}" for line in tail), sep="\n")
-            print(f"    The whole log: {self._log(task)}", flush=True)
-        results = {name: asdict(result) for name, result in self.results.items()}
-        partial = self._state.with_suffix(".partial")
-        partial.write_text(json.dumps({"source": self._source, "results": results}, indent=1))
-        os.replace(partial, self._state)
+            lines += [f"    | {line[:300]}" for line in text.splitlines()[-30:]]
+            lines.append(f"    The whole log is {log}, and the step's files are in {folder}")
+        else:
+            shutil.rmtree(folder)
+        if result.status == PASSED:
+            log.with_suffix(".json").write_text(json.dumps([self.source, asdict(result)]))
+        print(*lines, sep="\n", flush=True)
+        return result

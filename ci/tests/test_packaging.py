@@ -1,75 +1,96 @@
-"""Whatever cannot read ci/matrix.toml agrees with it."""
+"""Whatever cannot read the matrix or the release's settings agrees with them."""
 
+import dataclasses
 import re
+import shutil
 
 import pytest
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
-from shipping import CHECKOUT, feedstock, hip_python, matrix
+from shipping import CHECKOUT, cli, matrix, read_toml, release
 
-PYPROJECT = matrix.tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
+PYPROJECT = read_toml("pyproject.toml")
 VERSIONS = sorted({python.removesuffix("t") for python in matrix.PYTHONS}, key=Version)
 OLDEST_ROCM = next(iter(matrix.RELEASES))
-RECIPES = feedstock.RECIPE_FILES
+PINNED = {name: each for name, each in matrix.RELEASES.items() if each.hip_python}
 
 
 def read(path):
     return (CHECKOUT / path).read_text()
 
 
-@pytest.mark.parametrize("release", matrix.RELEASES.values(), ids=matrix.RELEASES)
-def test_a_release_is_pinned_consistently(release):
-    assert release.hip_python.startswith(f"{release.name}.")
-    assert release.rocm_core is None or release.rocm_core.startswith(f"{release.name}.")
-    for filename, digest in release.wheels.items():
-        assert str(parse_wheel_filename(filename)[1]) == release.hip_python
+def spec_tags(name, project="nccl4py"):
+    return re.findall(rf"(?m)^{name}: +(.*)$", read(f"rpm/python-{project}.spec"))
+
+
+@pytest.mark.parametrize("rocm", PINNED.values(), ids=PINNED)
+def test_a_release_is_pinned_consistently(rocm):
+    assert rocm.hip_python.startswith(f"{rocm.name}.")
+    assert not rocm.rocm_core or rocm.rocm_core.startswith(f"{rocm.name}.")
+    for filename, digest in rocm.wheels.items():
+        assert str(parse_wheel_filename(filename)[1]) == rocm.hip_python
         assert re.fullmatch("[0-9a-f]{64}", digest)
-    used = {name for python in matrix.PYTHONS for name in hip_python.pinned(release, python)}
-    assert used == set(release.wheels)
 
 
-def test_the_matrix_is_ordered_and_holds_its_default_cell():
-    assert list(matrix.RELEASES) == sorted(matrix.RELEASES, key=Version)
-    assert matrix.DEFAULT_PYTHON in matrix.PYTHONS
-    assert hip_python.pinned(matrix.DEFAULT_RELEASE, matrix.DEFAULT_PYTHON)
+@pytest.mark.parametrize(
+    ("rocm", "python", "architecture", "expected"),
+    [
+        ("7.2", "3.14", "x86_64", "7.2"),
+        ("6.4", "3.14", "x86_64", "10.0"),
+        ("7.1", "3.14", "x86_64", "10.0"),
+        ("7.2", "3.15", "x86_64", "10.0"),
+        ("7.13", "3.10", "x86_64", "10.0"),
+        ("7.2", "3.14t", "x86_64", "none"),
+        ("7.2", "3.12", "aarch64", "none"),
+    ],
+)
+def test_a_cell_gets_its_own_hip_python_or_else_the_portable_one(
+    rocm, python, architecture, expected
+):
+    assert matrix.hip_python(rocm, python, architecture).startswith(expected)
 
 
-def test_hip_python_exists_exactly_where_the_packages_require_it():
+def test_the_portable_hip_python_suits_every_python_with_a_gil():
     for python in matrix.PYTHONS:
-        for architecture in matrix.ARCHITECTURES:
-            required = architecture == "x86_64" and not matrix.free_threaded(python)
-            assert hip_python.exists_for(python, architecture) == required
-
-
-def test_stable_abi_wheels_serve_later_pythons_with_a_gil():
-    release = matrix.RELEASES["10.0"]
-    assert len(hip_python.pinned(release, "3.12")) == 3
-    assert hip_python.pinned(release, "3.14") == hip_python.pinned(release, "3.12")
-    assert hip_python.pinned(release, "3.14t") == {}
+        assert matrix.PORTABLE.has_hip_python(python) != python.endswith("t")
+    sources = spec_tags("Source", "hip-python")
+    version = matrix.PORTABLE.hip_python
+    assert spec_tags("Version", "hip-python") == [version]
+    assert {name.replace("%{version}", version) for name in sources} == {
+        name for name in matrix.PORTABLE.wheels if re.search("-(abi3|none)-", name)
+    }
+    for name in "recipe/hip-python/variants.yaml", ".packit.yaml":
+        assert set(re.findall(r"\d+(?:\.\d+){4,}", read(name))) == {version}
 
 
 def test_the_metadata_names_the_pythons():
     project = PYPROJECT["project"]
     assert project["requires-python"] == f">={VERSIONS[0]}"
     assert re.findall(r"Python :: (3\.\d+)", "\n".join(project["classifiers"])) == VERSIONS
+    assert f"hip-python>={OLDEST_ROCM};" in read("setup.py")
 
 
 def test_cibuildwheel_builds_the_same_wheels():
     settings = PYPROJECT["tool"]["cibuildwheel"]
     assert settings["build"] == [f"{matrix.abi(python)}-*" for python in matrix.PYTHONS]
-    assert settings["skip"] == ["*-musllinux_*"]
-    assert tuple(settings["linux"]["archs"]) == matrix.ARCHITECTURES
+    assert settings["linux"]["archs"] == matrix.ARCHITECTURES
     for architecture in matrix.ARCHITECTURES:
         image = settings[f"manylinux-{architecture}-image"]
         assert image == f"manylinux_{matrix.GLIBC.replace('.', '_')}"
 
 
-def test_the_dependency_starts_at_the_oldest_release():
-    assert f"hip-python>={OLDEST_ROCM};" in read("setup.py")
+def test_the_variants_are_the_pythons_that_conda_forge_surely_has():
+    def pythons(name):
+        return ["".join(found) for found in re.findall(r"- (3\.\d+)\.\* \S+?(t?)\n", read(name))]
+
+    sure = [python for python in matrix.PYTHONS if f"{python} x86_64" not in matrix.NEW_PYTHONS]
+    assert pythons("recipe/conda_build_config.yaml") == sure
+    assert pythons("recipe/hip-python/variants.yaml") == [p for p in sure if p[-1] != "t"]
+    assert f'c_stdlib_version:\n  - "{matrix.GLIBC}"' in read("recipe/conda_build_config.yaml")
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["recipe.yaml", "meta.yaml"])
 def test_a_recipe_agrees_with_the_matrix_and_the_metadata(recipe):
     text = read(f"recipe/{recipe}")
     assert f"hip-python >={OLDEST_ROCM}" in text
@@ -81,31 +102,75 @@ def test_a_recipe_agrees_with_the_matrix_and_the_metadata(recipe):
     assert f"license: {project['license']}\n" in text
     assert f"nccl4py = {project['scripts']['nccl4py']}\n" in text
     for requirement in PYPROJECT["build-system"]["requires"]:
-        assert f"- {requirement.lower().replace('>=', ' >=')}\n" in text
+        assert f"- {re.match(r'[a-z]+', requirement.lower())[0]} " in text
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_filled_in_recipe_has_the_version_and_the_hash(recipe, tmp_path):
-    archive = tmp_path / "empty.tar.gz"
-    archive.touch()
-    text = (feedstock.write(tmp_path, recipe, archive, local=False) / recipe).read_text()
-    assert re.search(rf'version(:| =) "{re.escape(matrix.VERSION)}"', text)
-    assert 'sha256: "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"' in text
-    assert f"url: {feedstock.ADDRESS}/" in text
+def test_the_spec_agrees_with_the_project_and_the_matrix():
+    assert spec_tags("License") == [PYPROJECT["project"]["license"]]
+    assert spec_tags("Summary")[0] == PYPROJECT["project"]["description"]
+    assert spec_tags("ExclusiveArch") == [" ".join(matrix.ARCHITECTURES)]
+    assert f"python3dist(hip-python) >= {OLDEST_ROCM}" in spec_tags("Recommends")
 
 
-@pytest.mark.parametrize("path", [*(f"recipe/{n}" for n in RECIPES), "rpm/python-nccl4py.spec"])
-def test_the_address_and_the_maintainer_are_the_placeholders(path):
-    text = read(path)
-    addresses = re.findall(r"https?://\S+", text)
-    assert addresses
-    assert all(address.startswith(feedstock.ADDRESS) for address in addresses)
-    assert set(re.findall(r"recipe-maintainers:\s+- (\S+)", text)) <= {feedstock.MAINTAINER}
+def test_packages_test_the_product_alone_with_what_every_fedora_has():
+    needed = re.findall(r"python3dist\((.*)\)", "\n".join(spec_tags("BuildRequires")))
+    assert set(needed) == {"cloudpickle", "hypothesis", "pytest", "pytest-timeout"}
+    files = [line for line in read("tests/packaged.txt").splitlines() if line.endswith(".py")]
+    assert files
+    assert all(name.startswith("tests/") and (CHECKOUT / name).is_file() for name in files)
+
+
+def test_the_manual_and_packit_list_the_fedoras_of_the_matrix():
+    expected = [(each.name, each.fedora) for each in matrix.RELEASES.values() if each.fedora]
+    assert re.findall(r"(?m)^\| ([\d.]+) \| (\d+) \|$", read("docs/packaging-rpm.md")) == expected
+    assert re.findall(r"fedora-(\d+)", read(".packit.yaml")) == matrix.FEDORAS
+
+
+@pytest.mark.parametrize("project", ["nccl4py", "hip-python"])
+def test_lint_filters_hide_only_warnings_and_give_a_reason(project):
+    text = read(f"rpm/python-{project}.rpmlintrc")
+    blocks = [block for block in text.split("\n\n") if "addFilter" in block]
+    assert blocks
+    assert all(block.startswith("# ") for block in blocks)
+    assert all("W: " in line for line in text.splitlines() if "addFilter" in line)
 
 
 def test_the_workflows_take_every_axis_from_the_matrix():
     workflow = read(".github/workflows/ci.yml")
-    read_axes = set(re.findall(r"fromJSON\(needs\.matrix\.outputs\.(\w+)\)", workflow))
-    assert read_axes == set(matrix.axes())
-    for value in *matrix.PYTHONS, *matrix.RELEASES:
-        assert not re.search(rf"(?<![\d.]){re.escape(value)}(?!\d)", workflow)
+    assert set(re.findall(r"fromJSON\(needs\.matrix\.outputs\.(\w+)\)", workflow)) == {*cli.axes()}
+    assert "- run: .ci/run\n" in workflow
+
+
+def test_the_committed_files_are_stamped_and_the_changelog_has_the_version():
+    assert not list(release.stale(release.current())), "run ci/ship --stamp"
+    assert f"\n## {release.current().version}\n" in read("CHANGELOG.md")
+
+
+@pytest.mark.parametrize(
+    ("version", "in_systems"), [("9.1", "9.1"), ("9.1rc1", "9.1~rc1"), ("9.1.dev2", "9.1~~dev2")]
+)
+def test_a_new_release_reaches_every_file_and_keeps_the_old_entries(tmp_path, version, in_systems):
+    old = release.current()
+    new = release.Release(version, 2, "https://new.test/a", r"A \1 B <c@new.test>", "someone")
+    changed = release.stale(new)
+    for name in "recipe/recipe.yaml", "recipe/meta.yaml":
+        for line in f'version: "{version}"', "number: 2", "- someone":
+            assert f"  {line}\n" in changed[name]
+    spec = changed["rpm/python-nccl4py.spec"]
+    assert f"Version:        {in_systems}\n" in spec
+    assert f"sdist_version {version}\n%global build_number 2\n" in spec
+    editions = [f"{in_systems}-2", f"{old.system_version}-{old.build}"]
+    assert re.findall(r"(?m)^\* .* - (.*)", spec)[:2] == editions
+    assert re.findall(r"(?m)^nccl4py \((.*)\)", changed["debian/changelog"])[:2] == editions
+    assert new.tag == f"v{version}-2"
+    assert dataclasses.replace(new, build=1).tag == f"v{version}"
+
+    for folder in "debian", "docs", "recipe", "rpm":
+        shutil.copytree(CHECKOUT / folder, tmp_path / folder, ignore=lambda *_: ["_build"])
+    shutil.copy(CHECKOUT / "README.md", tmp_path)
+    for name, text in changed.items():
+        (tmp_path / name).write_text(text)
+    assert release.stale(new, tmp_path) == {}
+    for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
+        text = path.read_text(errors="replace")
+        assert old.address not in text and old.maintainer not in text, path

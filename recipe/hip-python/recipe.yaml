@@ -1,7 +1,6 @@
 # Repackages AMD's hip-python wheels, for our own channel: conda-forge takes only builds from source.
-#
-# The caller supplies, as variants, `python`, `rocm` and `hip_python_version` from ci/matrix.toml,
-# and in HIP_PYTHON_WHEELS a folder with that release's wheels, fetched by their hashes.
+# variants.yaml builds the one that suits every ROCm release. For another version that ci/matrix.toml
+# pins, pass --variant hip_python_version=VERSION --variant python=PYTHON.
 schema_version: 1
 
 package:
@@ -9,14 +8,18 @@ package:
   version: ${{ hip_python_version }}
 
 source:
-  path: ${{ env.get("HIP_PYTHON_WHEELS", default="wheels") }}
-  use_gitignore: false
+  # Wheels from ./download; with none, the script runs that itself.
+  - if: env.exists("HIP_PYTHON_WHEELS")
+    then:
+      path: ${{ env.get("HIP_PYTHON_WHEELS") }}
+      use_gitignore: false
 
 build:
-  number: 0
+  number: 1
   skip:
     - not (linux and x86_64)
   script:
+    - ls ./*.whl || "${RECIPE_DIR}/download" "${PKG_VERSION}" "${PY_VER}" .
     - python -m pip install --no-index --no-deps --no-compile ./*.whl
     - rm "${SP_DIR}"/*.dist-info/direct_url.json
     - find "${SP_DIR}"/hip_python-*.dist-info -name LICENSE -exec cp {} . \;
@@ -34,12 +37,12 @@ requirements:
     - python
     - __glibc >=2.28
   run_constraints:
-    - rocm-core ${{ rocm }}.*
+    - rocm-core ${{ ">=6.2" if match(hip_python_version, ">=10") else hip_python_version[:3] ~ ".*" }}
 
 tests:
   - python:
       imports:
-        - ${{ "hip.hip" if match(rocm, "<10") else "rocm.bindings.hip" }}
+        - ${{ "hip.hip" if match(hip_python_version, "<10") else "rocm.bindings.hip" }}
       pip_check: true
 
 about:
