@@ -144,7 +144,8 @@ def c_stub(function: Function) -> str:
         body += ["global _ncclGroupEnd", *look_up("ncclGroupEnd")]
         body += [f"return <ncclResult_t>native.group_started({call})"]
     elif name.startswith("ncclGroup"):
-        body += ["native.group_ending()", f"return <ncclResult_t>native.group_ended({call})"]
+        body += [f"native.group_ending({name == 'ncclGroupSimulateEnd'})"]
+        body += [f"return <ncclResult_t>native.group_ended({call})"]
     else:
         body += [
             f"cdef ncclResult_t status = {call}",

@@ -156,7 +156,7 @@ LONE_BIAS_DROPPED = Fault(
     "one-rank-bias",
     range(22707, 22804),
     "On one rank, an all-reduce drops the bias.",
-    "We wait for the stream and apply it on the CPU.",
+    "We wait for the stream and apply it on the CPU; fp8 and graph capture are refused.",
     "ROCm/rocm-systems#3570",
     hip=range(_HIP_7_13),
 )
@@ -191,6 +191,13 @@ NO_BIAS_KERNELS_YET = NO_BIAS_KERNELS._replace(
     report="ROCm/rocm-systems#7184",
     gpus=("gfx1250",),
     spared=(),
+)
+LONE_FP8_KERNEL_MISSING = Fault(
+    "one-rank-fp8",
+    range(22600, _UNMENDED),
+    "On one rank, fp8 with AVG, a pre-multiplied sum or a bias ends the process.",
+    "We copy for AVG, and refuse the others.",
+    only_fnuz=True,
 )
 LONE_ALLTOALL_HANGS = Fault(
     "one-rank-alltoall",

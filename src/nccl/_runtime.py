@@ -8,8 +8,8 @@ All of them release the GIL.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any, Literal, NamedTuple
 
@@ -24,6 +24,7 @@ NOT_READY = 600
 EVENT_DISABLE_TIMING = 2
 _NO_DRIVER = 35
 _MEMCPY_DEFAULT = 4
+_RELAXED_CAPTURE = 2
 _MEMORY_KINDS: dict[int, MemoryKind] = {0: "pageable", 1: "pinned", 3: "managed"}
 # hipDeviceProp_tR0600 has had this layout since ROCm 6.0: the suffix names the layout.
 _PROPERTIES_SIZE = 1472
@@ -136,13 +137,50 @@ class Runtime:
         producer, consumer = self._stream(producer), self._stream(consumer)
         if producer == consumer:
             return
+        event = self.create_event()
+        try:
+            self.record_event(event, producer)
+            self.wait_event(consumer, event)
+        finally:
+            self.destroy_event(event)
+
+    def create_event(self) -> int:
         event = c_void_p()
         self._call("EventCreateWithFlags", byref(event), c_uint(EVENT_DISABLE_TIMING))
+        return event.value or 0
+
+    def record_event(self, event: int, stream: int) -> None:
+        self._call("EventRecord", c_void_p(event), c_void_p(stream))
+
+    def wait_event(self, stream: int, event: int) -> None:
+        self._call("StreamWaitEvent", c_void_p(stream), c_void_p(event), c_uint(0))
+
+    def destroy_event(self, event: int) -> None:
+        self._call("EventDestroy", c_void_p(event))
+
+    def synchronize(self, stream: int) -> None:
+        self._call("StreamSynchronize", c_void_p(stream))
+
+    def copy_on(self, stream: int, dst: int, src: int, size: int) -> None:
+        """Queue a copy of bytes in any direction."""
+        places = c_void_p(dst), c_void_p(src), c_size_t(size)
+        self._call("MemcpyAsync", *places, c_int(_MEMCPY_DEFAULT), c_void_p(stream))
+
+    def is_capturing(self, stream: int) -> bool:
+        capturing = c_int()
+        if stream:
+            self._call("StreamIsCapturing", c_void_p(stream), byref(capturing))
+        return bool(capturing.value)
+
+    @contextmanager
+    def relaxed_capture(self) -> Iterator[None]:
+        """Let this thread allocate without spoiling a graph that is being captured."""
+        mode = c_int(_RELAXED_CAPTURE)
+        self._call("ThreadExchangeStreamCaptureMode", byref(mode))
         try:
-            self._call("EventRecord", event, c_void_p(producer))
-            self._call("StreamWaitEvent", c_void_p(consumer), event, c_uint(0))
+            yield
         finally:
-            self._call("EventDestroy", event)
+            self._call("ThreadExchangeStreamCaptureMode", byref(mode))
 
     def pointer_info(self, ptr: int) -> tuple[MemoryKind, int]:
         found = _PointerAttributes()
@@ -230,7 +268,8 @@ def find() -> Runtime | None:
     return _found
 
 
-def _require() -> Runtime:
+def require() -> Runtime:
+    """The runtime that goes with the collectives library, or an error."""
     runtime = find()
     if runtime is None:
         raise NotSupportedError(
@@ -252,27 +291,27 @@ def device_count() -> int:
 
 def get_device() -> int:
     """This thread's current GPU."""
-    return _require().get_device()
+    return require().get_device()
 
 
 def set_device(device: int) -> None:
     """Make a GPU current in this thread."""
-    _require().set_device(device)
+    require().set_device(device)
 
 
 def stream_done(stream: int) -> bool:
     """Whether all work on a stream has finished."""
-    return _require().stream_done(stream)
+    return require().stream_done(stream)
 
 
 def order_streams(producer: int, consumer: int) -> None:
     """Make later work on ``consumer`` wait for the work now on ``producer``."""
-    _require().order_streams(producer, consumer)
+    require().order_streams(producer, consumer)
 
 
 def pointer_info(ptr: int) -> tuple[MemoryKind, int]:
     """The kind of memory at an address, and its GPU (-1 for pageable memory)."""
-    return _require().pointer_info(ptr)
+    return require().pointer_info(ptr)
 
 
 def architecture(device: int) -> str:
@@ -283,14 +322,14 @@ def architecture(device: int) -> str:
 
 def malloc(size: int) -> int:
     """Allocate bytes on the current GPU."""
-    return _require().malloc(size)
+    return require().malloc(size)
 
 
 def free(ptr: int) -> None:
     """Release what `malloc` gave."""
-    _require().free(ptr)
+    require().free(ptr)
 
 
 def memcpy(dst: int, src: int, size: int) -> None:
     """Copy bytes in any direction, and wait until they have arrived."""
-    _require().memcpy(dst, src, size)
+    require().memcpy(dst, src, size)

@@ -31,7 +31,7 @@ typedef struct {
 
 typedef struct Object {
     enum Kind kind;
-    int device, priority;
+    int device, priority, capturing;
     unsigned flags;
     char *start;
     size_t size;
@@ -335,6 +335,15 @@ int hipStreamDestroy(Object *stream) { return destroy(stream, STREAM); }
 int hipStreamQuery(Object *stream) { return query(find(stream, STREAM)); }
 int hipStreamSynchronize(Object *stream) { return wait_for(find(stream, STREAM)); }
 
+/* Nothing is really captured: the work still happens at once. */
+int hipStreamIsCapturing(Object *stream, int *capturing) {
+    if (!(stream = find(stream, STREAM))) return result(BAD_HANDLE);
+    *capturing = stream->capturing;
+    return OK;
+}
+
+int hipThreadExchangeStreamCaptureMode(int *mode) { return OK; }
+
 int hipDeviceSynchronize(void) {
     int status = hipStreamSynchronize(NULL);
     EACH(o) if (!status && o->kind == STREAM && o->device == current) status = wait_for(o);
@@ -395,6 +404,7 @@ int hipExtLaunchKernel(void *kernel, Dim3 grid, Dim3 block, void **arguments, si
 /* What tests use to steer and to look. */
 
 void standInSetStatus(Object *stream, int status) { find(stream, STREAM)->status = status; }
+void standInSetCapturing(Object *stream, int on) { find(stream, STREAM)->capturing = on; }
 int standInDeviceOf(Object *handle) { return handle->device; }
 int standInFlagsOf(Object *handle) { return handle->flags; }
 int standInPriorityOf(Object *handle) { return handle->priority; }

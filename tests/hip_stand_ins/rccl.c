@@ -1,10 +1,15 @@
 /* A stand-in for RCCL on a GPU. The host backend computes, but this library hides that it is the
  * host backend, links the stand-in HIP, and binds each communicator to the current device.
+ *
+ * With STAND_IN_RCCL_VERSION set, it is that release on a gfx942, whose fp8 is FNUZ. It then refuses
+ * the reductions that the real one's kernels get wrong.
+ *
  * The build defines HOST_PATH, and FORWARDED as one FORWARD(name) for each other function.
  */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <stdlib.h>
 
 typedef struct { char bytes[128]; } UniqueId;
@@ -40,7 +45,12 @@ static int bind_to_current(int status, void **comm) {
 }
 
 /* Not forwarded, because a library is known by the file that defines this function. */
-int ncclGetVersion(int *version) { return HOST(ncclGetVersion)(version); }
+int ncclGetVersion(int *version) {
+    const char *chosen = getenv("STAND_IN_RCCL_VERSION");
+    if (!chosen) return HOST(ncclGetVersion)(version);
+    *version = atoi(chosen);
+    return 0;
+}
 
 int ncclCommInitRank(void **comm, int nranks, UniqueId id, int rank) {
     return bind_to_current(HOST(ncclCommInitRank)(comm, nranks, id, rank), comm);
@@ -61,3 +71,48 @@ int ncclCommCuDevice(void *comm, int *device) {
 
 int ncclMemAlloc(void **out, size_t size) { return hipMalloc(out, size) != 0; }
 int ncclMemFree(void *ptr) { return hipFree(ptr) != 0; }
+
+enum { SUM, AVG = 4, E4M3 = 10, E5M2, INTERNAL_ERROR = 3 };
+
+static int goes_wrong(uintptr_t addresses, size_t count, int type, int op, void *comm) {
+    static const size_t sizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
+    int nranks = 0;
+    ((int (*)(void *, int *))dlsym(host, "ncclCommCount"))(comm, &nranks);
+    if (!getenv("STAND_IN_RCCL_VERSION") || !count || (op != SUM && op < AVG)) return 0;
+    if (nranks > 1) return type >= E4M3 && (op == AVG || (addresses | count) % 16);
+    size_t pack = 16 / sizes[type], blocks = (count * sizes[type] + 16383) / 16384;
+    if (blocks > 32) blocks = 32;
+    return op != SUM && (type >= E4M3 || (count / blocks + pack - 1) / pack * pack * blocks < count);
+}
+
+#define UNLESS_WRONG(name, third, ...) \
+    goes_wrong((uintptr_t)send | (uintptr_t)recv | (uintptr_t)third, count, type, op, comm) \
+        ? INTERNAL_ERROR \
+        : HOST(name)(send, recv, count, type, op, __VA_ARGS__)
+
+int ncclAllReduce(void *send, void *recv, size_t count, int type, int op, void *comm, void *on) {
+    return UNLESS_WRONG(ncclAllReduce, 0, comm, on);
+}
+
+int ncclReduceScatter(void *send, void *recv, size_t count, int type, int op, void *comm, void *on) {
+    return UNLESS_WRONG(ncclReduceScatter, 0, comm, on);
+}
+
+int ncclReduce(void *send, void *recv, size_t count, int type, int op, int root, void *comm,
+               void *on) {
+    return UNLESS_WRONG(ncclReduce, 0, root, comm, on);
+}
+
+int ncclAllReduceWithBias(void *send, void *recv, size_t count, int type, int op, void *comm,
+                          void *on, void *bias) {
+    return UNLESS_WRONG(ncclAllReduceWithBias, bias, comm, on, bias);
+}
+
+int ncclRedOpCreatePreMulSum(int *op, uint8_t *scalar, int type, int residence, void *comm) {
+    uint8_t as_ocp; /* which reads the same byte as twice the number */
+    if (type >= E4M3 && getenv("STAND_IN_RCCL_VERSION")) {
+        as_ocp = *scalar - (type == E4M3 ? 8 : 4);
+        scalar = &as_ocp;
+    }
+    return HOST(ncclRedOpCreatePreMulSum)(op, scalar, type, residence, comm);
+}

@@ -25,7 +25,6 @@ ACCEPT(hipHostRegister)
 ACCEPT(hipHostUnregister)
 ACCEPT(hipMemPoolDestroy)
 ACCEPT(hipMemPoolSetAttribute)
-ACCEPT(hipThreadExchangeStreamCaptureMode)
 ACCEPT(rsmi_init)
 
 static int answer(int *out, int value) {
@@ -41,7 +40,6 @@ static int answer64(uint64_t *out, uint64_t value) {
 int hipDriverGetVersion(int *version) { return hipRuntimeGetVersion(version); }
 int hipDeviceGet(int *device, int ordinal) { return answer(device, ordinal); }
 int hipDeviceCanAccessPeer(int *can, int device, int peer) { return answer(can, 1); }
-int hipStreamIsCapturing(void *stream, int *capturing) { return answer(capturing, 0); }
 int hipStreamGetCaptureInfo_v2(void *stream, int *capturing) { return answer(capturing, 0); }
 
 int hipExtMallocWithFlags(void **out, size_t size, unsigned flags) { return hipMalloc(out, size); }

@@ -58,6 +58,16 @@ def kernels_held():
         controls().standInHoldKernels(0)
 
 
+@contextlib.contextmanager
+def capturing(stream: int):
+    """Inside the block, the stream says that it is capturing a graph."""
+    controls().standInSetCapturing(ctypes.c_void_p(stream), 1)
+    try:
+        yield
+    finally:
+        controls().standInSetCapturing(ctypes.c_void_p(stream), 0)
+
+
 def kernels_launched() -> int:
     return controls().standInKernels()
 

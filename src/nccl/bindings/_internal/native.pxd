@@ -33,7 +33,7 @@ cdef int refuse_null_comm() noexcept nogil
 cdef int issue_queued() except -1 nogil
 cdef int failed(int status) except? -42 nogil
 cdef int group_started(int status) except? -42 nogil
-cdef int group_ending() except -1 nogil
+cdef int group_ending(bint simulated) except -1 nogil
 cdef int group_ended(int status) except? -42 nogil
 
 # For their callers.

@@ -143,11 +143,13 @@ cdef int group_started(int status) except? -42 nogil:
     return status
 
 
-cdef int group_ending() except -1 nogil:
+cdef int group_ending(bint simulated) except -1 nogil:
     cdef ThreadState* state = thread_state()
     if state.depth == 1 and state.batch != NULL:
         state.queued = False
         with gil:
+            if simulated:
+                (<object>state.batch).simulated = True
             (<object>state.batch).issue(True)
     return 0
 

@@ -14,7 +14,9 @@ cdef class Batch:
     cdef list needed  # every object that the calls point into
     cdef dict links  # for each that is held, the sequence number of its first call here
     cdef list marks  # (link, Mark)
-    cdef bint grouped, parked, in_progress
+    cdef list unfinished  # (link, function) of the detours that have more to do after the launch
+    cdef bint grouped, parked, in_progress, biased
+    cdef public bint simulated
     cdef double outer_limit
     cdef object ranges  # whose range is open
     cdef object error
@@ -50,6 +52,10 @@ cdef class Batch:
             self.needed.append(stream)
         if other is not None:
             self.needed.append(other)
+        if call.function != NULL and hasattr(<object>call.function, "after"):
+            self.unfinished = self.unfinished or []
+            self.unfinished.append((link, (<object>call.function).after))
+        self.biased |= call.record.kind == WITH_BIAS
         self.calls[self.length] = call[0]
         self.length += 1
         return 0
@@ -85,6 +91,8 @@ cdef class Batch:
         self.park(False)
         try:
             if self.error is None:
+                if self.biased and self.length > 1:
+                    self.check_biases()
                 self.hold_links(first)
                 self.prepare(first, ending)
                 self.perform_from(first)
@@ -99,6 +107,18 @@ cdef class Batch:
             for link, sequence in self.links.items():
                 if sequence is not None:
                     atomic_add(&(<LinkBase>link).group_holds, 1 if parked else -1)
+        return 0
+
+    cdef int check_biases(self) except -1:
+        cdef Py_ssize_t index
+        cdef LinkBase link
+        allreduces = {}
+        for index in range(self.length):
+            if self.calls[index].record.kind in (ALL_REDUCE, WITH_BIAS):
+                link = <LinkBase>self.calls[index].link
+                allreduces.setdefault(link, []).append(request_for(link, &self.calls[index]))
+        for link, requests in allreduces.items():
+            link.detours.check_group(requests)
         return 0
 
     cdef int hold_links(self, Py_ssize_t first) except -1:
@@ -264,6 +284,10 @@ cdef class Batch:
         return 0
 
     cdef int follow_up(self, LinkBase link) except -1:
+        if self.unfinished is not None and not self.simulated:
+            for owner, finish in self.unfinished:
+                if owner is link:
+                    finish()
         for marked, mark in self.marks:
             if marked is link:
                 (<Mark>mark).close(link, self.needed)

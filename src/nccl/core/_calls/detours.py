@@ -1,51 +1,171 @@
-"""The ways round the library's faults, for one communicator."""
+"""The ways round the library's faults, for one communicator. `nccl._faults` lists them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import collections
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 from nccl import _faults
 from nccl._errors import NcclInvalid
+from nccl.bindings import DataType, RedOp
 from nccl.bindings._internal import calls, symbols
 
-_BUILT_AS_ALLTOALL = ("alltoall", "gather", "scatter")
-
-#: Makes a call in the library's place, given the communicator's handle and the stream.
+#: Makes a call in the library's place, given the communicator's handle and the stream. If it has
+#: a method `after`, that is called once the library has put the call on its stream.
 Detour = Callable[[int, int], object]
+
+_BUILT_AS_ALLTOALL = ("alltoall", "gather", "scatter")
+_MAY_BE_SENDS = (*_BUILT_AS_ALLTOALL, "alltoallv", "allgather", "reduce_scatter")
+_BIASED = "allreduce_with_bias"
+_FP8 = (DataType.Float8e4m3, DataType.Float8e5m2)
+_EXTREMES = (RedOp.Max, RedOp.Min)
+_PRE_MUL_SUM = 5  # and every code above it
+_LARGEST_SOUND_BIAS = 512 * 2**20
 
 
 class Detours:
     """What the compiled road must do for this library on this GPU. With no fault, nothing."""
 
-    def __init__(self, device: int, nranks: int) -> None:
-        self.device, self.nranks = device, nranks
+    def __init__(self, device: int, nranks: int, may_return_early: bool) -> None:
+        stack = _faults.stack_on(device)
+        self.device, self.nranks, self._gpu = device, nranks, stack and stack.gpu
+        self._faults = has = {fault for fault in _faults.TABLE if stack and fault.affects(stack)}
         #: A call on another stream must be ordered after one on the null stream.
-        self.orders_null = _faults.NULL_STREAM_UNORDERED.applies(device)
+        self.orders_null = _faults.NULL_STREAM_UNORDERED in has
         #: The communicator's GPU must be current during a call.
-        self.needs_device = _faults.DIRECT_KERNELS_NEED_DEVICE.applies(device)
+        self.needs_device = _faults.DIRECT_KERNELS_NEED_DEVICE in has and nranks > 1
         #: The library's own all-to-all with counts serves, in place of sends and receives.
         self.lists_counts = nranks > 1 and bool(symbols.find("ncclAlltoAllv"))
         #: The kinds of call that may return Success while they are in progress.
-        self.succeeds_early: list[str] = []
+        self.succeeds_early = list(_MAY_BE_SENDS) * (
+            may_return_early and _faults.EARLY_SUCCESS in has
+        )
         # `reroute` sees each call of these kinds, and each reduction of these types or by these
         # operations, as the library's codes. The code 5 stands for any pre-multiplied sum.
         self.kinds: list[str] = []
         self.datatypes: list[int] = []
         self.ops: list[int] = []
 
-        if _faults.EARLY_SUCCESS.applies(device):
-            self.succeeds_early += [*_BUILT_AS_ALLTOALL, "alltoallv"]
-        if nranks == 1 and _faults.LONE_ALLTOALL_HANGS.applies(device):
-            self.kinds += _BUILT_AS_ALLTOALL
-        if nranks == 1 and _faults.LONE_BIAS_DROPPED.applies(device):
-            self.kinds.append("allreduce_with_bias")
+        self._lacks_bias = _faults.lacks_bias_kernels(device)
+        if self._lacks_bias or _faults.LARGE_BIAS_WRONG in has or (nranks == 1 and has):
+            self.kinds.append(_BIASED)
+        if nranks == 1:
+            if _faults.LONE_ALLTOALL_HANGS in has:
+                self.kinds += _BUILT_AS_ALLTOALL
+            if _faults.LONE_TAIL_UNWRITTEN in has:
+                self.ops += [RedOp.Avg, _PRE_MUL_SUM]
+            if _faults.LONE_FP8_KERNEL_MISSING in has:
+                self.datatypes += _FP8
+        else:
+            if _faults.BFLOAT16_EXTREMES in has:
+                self.ops += _EXTREMES
+            if has & {_faults.FP8_MEAN_HALVED, _faults.FP8_UNALIGNED_SUM}:
+                self.datatypes += _FP8
 
     def reroute(self, call: Any) -> Detour | None:
         """Refuse a `Request`, or say how else to make it, or let it pass. Nothing has run yet."""
-        if call.record.kind in _BUILT_AS_ALLTOALL:
+        kind = call.record.kind
+        if kind in _BUILT_AS_ALLTOALL:
             send, recv, count, datatype = call.send, call.recv, call.count, call.datatype
             return lambda comm, on: calls.broadcast(send, recv, count, datatype, 0, comm, on)
-        if call.record.kind == "allreduce_with_bias":
-            raise NcclInvalid("this RCCL drops the bias of one rank: add it yourself.")
+        if kind == _BIASED:
+            self._check_bias(call)
+        if self.nranks == 1:
+            return self._reduce_alone(call)
+        if call.datatype in _FP8:
+            from nccl.core._calls import fp8_sums
+
+            return fp8_sums.reroute(call, self._faults)
+        extreme = call.datatype == DataType.Bfloat16 and call.op in _EXTREMES
+        if extreme and _faults.BFLOAT16_EXTREMES in self._faults:
+            _refuse(_faults.BFLOAT16_EXTREMES, "Reduce float32, or install ROCm 7.2.1 or 7.12.")
         return None
+
+    def check_group(self, allreduces: list[Any]) -> None:
+        """Refuse a group's all-reduces, with and without a bias, if the library would mix them."""
+        if self.nranks == 1 or _faults.GROUP_SHARES_BIAS not in self._faults:
+            return
+        alike = collections.defaultdict(list)
+        for call in allreduces:
+            kernel = RedOp.Max if call.op in _EXTREMES else min(call.op, RedOp.Avg)
+            bias = call.extra if call.record.kind == _BIASED else 0
+            alike[call.datatype, kernel] += [(_nbytes(call), bias)] * bool(call.count)
+        for sizes in alike.values():
+            # It joins calls within four times each other's size, which it knows only roughly.
+            for (size, bias), (next_size, next_bias) in itertools.pairwise(sorted(sizes)):
+                if bias != next_bias and next_size < max(8 * size, 4096):
+                    remedy = "Make each allreduce_with_bias outside the group, or in its own."
+                    _refuse(_faults.GROUP_SHARES_BIAS, remedy)
+
+    def _check_bias(self, call: Any) -> None:
+        remedy = "Call allreduce, and add the bias yourself."
+        if self._lacks_bias:
+            symbols.need("ncclAllReduceWithBias")
+            remedy += f' On this {self._gpu}, supports("{_BIASED}") says so beforehand.'
+            _refuse(_faults.NO_BIAS_KERNELS, remedy)
+        large = self.nranks > 1 and _nbytes(call) > _LARGEST_SOUND_BIAS
+        if large and _faults.LARGE_BIAS_WRONG in self._faults:
+            _refuse(_faults.LARGE_BIAS_WRONG, "Make calls of at most 512 MiB.")
+
+    def _reduce_alone(self, call: Any) -> Detour | None:
+        """On one rank, every kind of reduction is an all-reduce, and a mean is a sum."""
+        op = RedOp.Sum if call.op == RedOp.Avg else call.op
+        bias = call.extra if call.record.kind == _BIASED else 0
+        needs_kernel = bool(bias) or op >= _PRE_MUL_SUM
+        if not needs_kernel and op == call.op:
+            return None
+        if bias:
+            symbols.need("ncclAllReduceWithBias")
+        fp8 = call.datatype in _FP8
+        if needs_kernel and fp8 and _faults.LONE_FP8_KERNEL_MISSING in self._faults:
+            _refuse(_faults.LONE_FP8_KERNEL_MISSING, "Use a wider dtype on one rank.")
+        on_cpu = bias and _faults.LONE_BIAS_DROPPED in self._faults
+        if on_cpu and fp8:
+            _refuse(_faults.LONE_BIAS_DROPPED, "For fp8, add it yourself.")
+
+        count = call.counts[0] if call.counts else call.count
+        send, recv, datatype, size = call.send, call.recv, call.datatype, call.element.part_size
+        split = needs_kernel and _faults.LONE_TAIL_UNWRITTEN in self._faults
+        parts = list(_whole_blocks(count, size)) if split else [(0, count)]
+
+        def reduce(comm: int, stream: int) -> None:
+            for start, length in parts:
+                arguments = send + start, recv + start, length, datatype, op, comm, stream
+                if bias and not on_cpu:
+                    calls.all_reduce_with_bias(*arguments, bias + start)
+                else:
+                    calls.all_reduce(*arguments)
+
+        if on_cpu:
+            from nccl.core._calls import lone_bias
+
+            return lone_bias.applied_after(reduce, call)
+        return reduce
+
+
+def _whole_blocks(count: int, size: int) -> Iterator[tuple[int, int]]:
+    """The byte offsets and counts of calls that the one-rank kernel covers to their ends.
+
+    It gives each of its blocks an equal share, rounded down and then up to 16 bytes.
+    """
+
+    def covered(count: int) -> int:
+        blocks, pack = min(32, -(-count * size // 16384)), 16 // size
+        return blocks * -(-(count // blocks) // pack) * pack
+
+    done = 0
+    while length := count - done:
+        while covered(length) < length:
+            length = covered(length)
+        yield done * size, length
+        done += length
+
+
+def _nbytes(call: Any) -> int:
+    return call.count * call.element.part_size
+
+
+def _refuse(fault: _faults.Fault, remedy: str) -> NoReturn:
+    raise NcclInvalid(f"this RCCL has a known fault ({fault.name}). {fault.symptom} {remedy}")

@@ -81,6 +81,7 @@ class Request:
     op: Final[int]
     layout: Final[int]
     grouped: Final[bool]
+    counts: Final[list[int] | None]
 
 @final
 class Element:
@@ -90,6 +91,8 @@ class Element:
     def itemsize(self) -> int: ...
     @property
     def parts(self) -> int: ...
+    @property
+    def part_size(self) -> int: ...
     @property
     def datatype(self) -> int: ...
     @property

@@ -106,6 +106,7 @@ cdef class Request:
     cdef readonly int datatype, op
     cdef readonly uint64_t layout
     cdef readonly bint grouped
+    cdef readonly list counts  # of a reduce_scatterv
 
 
 cdef Request request_for(LinkBase link, Call* call):
@@ -117,4 +118,6 @@ cdef Request request_for(LinkBase link, Call* call):
     if call.record.element != NULL:
         request.element = <Element>call.record.element
         request.count, request.datatype, request.layout = call.count, call.datatype, call.layout
+    if call.record.kind == REDUCE_SCATTER_V:
+        request.counts = [(<size_t*>call.extra)[rank] for rank in range(link.nranks)]
     return request

@@ -55,7 +55,7 @@ cdef class Element:
     cdef readonly size_t itemsize, parts
     cdef readonly int datatype, kind
     cdef readonly int moved_as
-    cdef size_t part_size
+    cdef readonly size_t part_size
 
 
 cdef dict elements_by_name = {}

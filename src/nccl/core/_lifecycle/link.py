@@ -220,7 +220,10 @@ class Link(Owned):
         identity = tuple(ask(handle) for ask in asked)
         if not self.identified or identity != (self.rank, self.nranks, self.device):
             self.rank, self.nranks, self.device = identity
-            self.observe(Detours(self.device, self.nranks), self._checker, self._ranges)
+            # Whoever made a handle that we only wrap may have made it non-blocking.
+            may_return_early = not self.blocking or self.attempt is None
+            detours = Detours(self.device, self.nranks, may_return_early)
+            self.observe(detours, self._checker, self._ranges)
             self.limit_calls(self.own_limit)
             self.identified = True
 
