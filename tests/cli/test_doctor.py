@@ -222,6 +222,7 @@ def test_device_files_that_the_user_cannot_open(server):
             "ignored-devices",
             "CUDA_VISIBLE_DEVICES chooses no GPU here",
         ),
+        ({"RANK": 3, "WORLD_SIZE": 2}, "launcher", "fault: Communicator.from_env() will fail"),
         ({"GPU_DEVICE_ORDINAL": "7"}, "ignored-devices", "note: GPU_DEVICE_ORDINAL chooses no"),
         ({"NCCL4PY_ALLOW_HOST_MEMORY": "maybe"}, "setting", "fault: NCCL4PY_ALLOW_HOST_MEMORY is"),
         ({"NCCL_SOCKET_IFNAME": "ib"}, "interface", "fault: NCCL_SOCKET_IFNAME=ib leaves none"),

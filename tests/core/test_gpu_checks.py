@@ -141,11 +141,12 @@ def test_gfx950_reduces_only_ocp_fp8():
     ("gpu", "version", "own"),
     [
         ("gfx1201", 22005, FNUZ),
-        ("gfx1201", 22203, []),
+        ("gfx1201", 22203, FNUZ),
         ("gfx1201", 22606, OCP),
         ("gfx942", 22707, FNUZ),
         ("gfx90a", 22203, FNUZ),
-        ("gfx90a", 22707, []),
+        ("gfx90a", 22707, OCP),
+        ("gfx1100", 22606, []),
     ],
 )
 @on_stand_in()

@@ -76,8 +76,8 @@ def as_text(report: dict[str, Any]) -> str:
     lines = [line for label, values in rows for line in _row(label, values)] + [""]
     for finding in report["findings"]:
         lines += _row(finding["severity"].upper(), [finding["message"]])
-        # Never wrapped, so that it can be pasted.
-        lines.append(f"{'  fix:':{_LABEL_WIDTH}}{finding['remedy']}")
+        if finding["remedy"]:  # Never wrapped, so that it can be pasted.
+            lines.append(f"{'  fix:':{_LABEL_WIDTH}}{finding['remedy']}")
     faults = sum(finding["severity"] == "fault" for finding in report["findings"])
     if faults:
         lines.append(f"{faults} fault{'s' * (faults > 1)} found.")

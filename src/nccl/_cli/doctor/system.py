@@ -13,6 +13,7 @@ from nccl import _faults, _settings
 from nccl._cli.doctor.facts import FILTERS, Facts, machine_text
 from nccl._cli.doctor.findings import Finding
 from nccl._errors import NcclInvalid
+from nccl._launch import diagnosis
 from nccl._library.places import entries, on_machine, under_wsl
 
 _CONTAINER_DEVICES = "start the container with --device /dev/kfd --device /dev/dri"
@@ -22,6 +23,8 @@ _DEBUG_LEVELS = ("NONE", "VERSION", "WARN", "ERROR", "INFO", "ABORT", "TRACE")
 
 def check(facts: Facts) -> Iterator[Finding]:
     yield from _own_settings(facts)
+    for severity, message, remedy in diagnosis.check():
+        yield Finding(severity, "launcher", message, remedy)
     yield from _driver(facts)
     yield from _shared_memory(facts)
     if facts.probe.backend == "host":
