@@ -5,6 +5,7 @@ setup.py runs this before every build, and `python src/generate.py` does it alon
     cynccl.pyx                  C stubs that look each symbol up on first use
     _internal/calls.pyx, .pyi   one Python function for each C function
     _internal/declarations.py   the enums and structs, as Python classes
+    _internal/rare_declarations.py   those of them that are imported on first use
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ NUMPY_CODES = {
     "uint64_t": "u8",
 }
 HANDLES = {"cudaStream_t", "cudaEvent_t", "ncclComm_t", "ncclWindow_t", "ncclParamHandle_t"}
+COMMON_TYPES = {"Config", "DataType", "RedOp", "Result", "SimInfo", "UniqueId"}
 
 DOC = r"(?:^# (?P<doc>.*)\n)?"
 FUNCTION = re.compile(
@@ -240,21 +242,28 @@ def python_struct(found: re.Match[str], kinds: dict[str, str]) -> str:
     return f"{header}{fields}\n\n{dtype_name(found)} = {name}._dtype\n"
 
 
-def declarations(source: str) -> list[str]:
+def declarations(source: str, common: bool) -> list[str]:
+    """The module of the types that every program needs, or that of the others."""
     types = list(TYPE.finditer(source))
     kinds = {found["name"]: found["kind"] for found in types}
-    enums = [found for found in types if found["kind"] == "enum"]
-    structs = [found for found in types if found["kind"] != "enum"]
-    nested = set(re.findall(r"^    (\w+) ", source, re.MULTILINE))
-    public = [found for found in structs if found["name"] not in nested]
-    names = [class_name(found["name"]) for found in enums + public]
+    members = set(re.findall(r"^    (\w+) ", source, re.MULTILINE))
+
+    def names(chosen: list[re.Match[str]]) -> list[str]:
+        structs = [t for t in chosen if t["kind"] != "enum" and t["name"] not in members]
+        enums = [found for found in chosen if found["kind"] == "enum"]
+        classes = [class_name(found["name"]) for found in enums + structs]
+        aliases = ["RedOp_dummy"] if "RedOpDummy" in classes else []
+        return [*classes, *aliases, *map(dtype_name, structs)]
+
+    rare = [found for found in types if class_name(found["name"]) not in COMMON_TYPES]
+    chosen = [found for found in types if (found not in rare) == common]
     return [
         "from enum import IntEnum\n\n"
         "from nccl.bindings._internal.structs import (\n"
         "    API_VERSION, SIZE, UNSET, Array, Nested, Number, Pointer, Struct, Text,\n)\n",
-        f"__all__ = {names + [dtype_name(found) for found in public]}\n",
-        *map(python_enum, enums),
-        *(python_struct(found, kinds) for found in structs),
+        f"__all__ = {names(chosen)}\n" + (f"RARE = {' '.join(names(rare))!r}\n" if common else ""),
+        *(python_enum(t) if t["kind"] == "enum" else python_struct(t, kinds) for t in chosen),
+        *([] if common else ["RedOp_dummy = RedOpDummy  # nccl4py has had both spellings\n"]),
     ]
 
 
@@ -278,7 +287,8 @@ def generate() -> None:
     write("_internal/calls.pyx", [cimports, public, *map(python_call, functions)])
     stubs = map(python_stub, functions)
     write("_internal/calls.pyi", ["from typing import SupportsIndex\n", public, *stubs])
-    write("_internal/declarations.py", declarations(source))
+    write("_internal/declarations.py", declarations(source, common=True))
+    write("_internal/rare_declarations.py", declarations(source, common=False))
 
 
 if __name__ == "__main__":

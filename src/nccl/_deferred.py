@@ -6,14 +6,15 @@ import sys
 from importlib import import_module
 
 
-def defer(module: str, sources: dict[str, str]) -> None:
-    """Give a module the names in `sources`: by module, its names with spaces between.
+def defer(module: str, *tables: dict[str, str]) -> None:
+    """Give a module the names in `tables`: by source module, names with spaces between.
 
     The module imports them under TYPE_CHECKING too, for the checkers. It stays a plain module,
     which is what pickle and cloudpickle need.
     """
     namespace = vars(sys.modules[module])
-    homes = {name: source for source, names in sources.items() for name in names.split()}
+    sources = [row for table in tables for row in table.items()]
+    homes = {name: source for source, names in sources for name in names.split()}
 
     def fetch(name: str) -> object:
         if name not in homes:

@@ -11,7 +11,7 @@ import ctypes
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from nccl import _library
 from nccl._errors import NotSupportedError
@@ -43,12 +43,10 @@ class HIPError(RuntimeError):
         return type(self), (self.status, str(self))
 
 
-class DeviceFacts(NamedTuple):
-    name: str
-    uuid: bytes
-    major: int
-    minor: int
-    architecture: str
+class DeviceFacts:
+    def __init__(self, name: str, uuid: bytes, major: int, minor: int, architecture: str) -> None:
+        self.name, self.uuid, self.architecture = name, uuid, architecture
+        self.major, self.minor = major, minor
 
 
 class _PointerAttributes(ctypes.Structure):

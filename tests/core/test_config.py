@@ -10,7 +10,7 @@ import pytest
 
 import nccl.core as nc
 from nccl.bindings import nccl as bindings
-from nccl.core.config import communicator_struct, is_blocking
+from nccl.core.config import communicator_struct
 from support import profiles
 from support.altered import altered_host_backend
 from support.checks import assert_works, refused
@@ -135,7 +135,8 @@ def test_oldest_release_warns_in_split_too(tmp_path):
 @pytest.mark.parametrize(("value", "blocking"), [("0 ", False), ("1", True), ("0x1", True)])
 def test_rccls_variable_overrides_the_mode(monkeypatch, value, blocking):
     monkeypatch.setenv("NCCL_COMM_BLOCKING", value)
-    assert is_blocking(nc.NCCLConfig(blocking=not blocking)) is blocking
+    with init(blocking=not blocking) as comm:
+        assert comm._link.blocking is blocking
 
 
 def test_min_ctas_alone_works():

@@ -66,7 +66,7 @@ def python_facts() -> surface.Facts:
     for path in _public_modules():
         module = importlib.import_module(path)
         yield path, ""
-        for name in surface.public_names(module):
+        for name in sorted(getattr(module, "__all__", None) or surface.public_names(module)):
             value = getattr(module, name)
             yield f"{path}.{name}", surface.fact(value)
             if isinstance(value, type) and _describes(path, value):

@@ -154,6 +154,19 @@ def test_every_name_and_submodule_resolves_in_a_new_process():
     run_script(source)
 
 
+def test_a_plain_program_imports_neither_dataclasses_nor_the_shim():
+    source = """
+        import sys, numpy as np
+        before = set(sys.modules)
+        import nccl.core as nc
+        with nc.Communicator.init(1, 0, nc.get_unique_id()) as comm:
+            comm.allreduce(np.ones(1), np.ones(1), nc.SUM)
+        costly = ("dataclasses", "cuda_core_shim", "rare_declarations", "_launch", "json")
+        assert not [name for name in set(sys.modules) - before if name.endswith(costly)]
+        """
+    run_script(source, env={"NCCL4PY_BACKEND": "host"})
+
+
 def test_a_function_that_names_core_can_be_sent_to_a_worker():
     pytest.importorskip("cloudpickle")
     source = """

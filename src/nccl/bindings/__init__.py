@@ -2,13 +2,18 @@
 
 from typing import TYPE_CHECKING
 
+from nccl._deferred import defer
 from nccl.bindings import nccl, rocm_extensions
-from nccl.bindings.nccl import *  # noqa: F403
 from nccl.bindings.nccl import __version__ as __version__
 from nccl.bindings.rocm_extensions import *  # noqa: F403
 
 if TYPE_CHECKING:  # mypy cannot follow an __all__ that is put together
     from nccl.bindings._internal.calls import *  # noqa: F403
     from nccl.bindings._internal.declarations import *  # noqa: F403
+    from nccl.bindings._internal.rare_declarations import *  # noqa: F403
+    from nccl.bindings.nccl import *  # noqa: F403
 else:
     __all__ = nccl.__all__ + rocm_extensions.__all__
+    # Not a star import, which would load the rare declarations.
+    globals().update((name, value) for name, value in vars(nccl).items() if name in __all__)
+    defer(__name__, nccl._RARE)

@@ -17,11 +17,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
 
 from nccl import _library
+from nccl._deferred import defer
 from nccl._errors import NCCLError
 from nccl.bindings._internal import calls, declarations, symbols
 from nccl.bindings._internal.calls import *  # noqa: F403
 from nccl.bindings._internal.declarations import *  # noqa: F403
-from nccl.bindings._internal.declarations import CommProperties, Result, SimInfo, UniqueId
+from nccl.bindings._internal.declarations import Result, SimInfo, UniqueId
 from nccl.bindings._internal.handles import Comm, PointerBox, Window
 from nccl.bindings._internal.native import address
 from nccl.bindings._internal.structs import API_VERSION
@@ -29,14 +30,14 @@ from nccl.bindings._internal.structs import API_VERSION
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from nccl.bindings._internal.rare_declarations import *  # noqa: F403
+
 __version__ = symbols.dotted(API_VERSION)
-RedOp_dummy = declarations.RedOpDummy
 
 __all__ = [
     "Comm",
     "NCCLError",
     "PointerBox",
-    "RedOp_dummy",
     "Window",
     "check_status",
     "comm_count",
@@ -67,6 +68,10 @@ __all__ = [
 ]
 __all__ += calls.__all__
 __all__ += declarations.__all__
+_RARE = {"nccl.bindings._internal.rare_declarations": declarations.RARE}
+defer(__name__, _RARE)
+if not TYPE_CHECKING:
+    __all__ += declarations.RARE.split()
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -279,6 +284,8 @@ def comm_query_properties(comm: SupportsIndex, props: object = None) -> Any:
     """Return the communicator's `CommProperties`, or fill in the struct given."""
     if props is not None:
         return calls.comm_query_properties(comm, props)
+    from nccl.bindings._internal.rare_declarations import CommProperties
+
     made = CommProperties()
     made.version = min(API_VERSION, get_version())
     calls.comm_query_properties(comm, made)

@@ -29,6 +29,7 @@ from nccl.core.group import GroupSimInfo, group, group_end, group_simulate_end, 
 from nccl.core.params import dump_params, params
 from nccl.core.resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle
 from nccl.core.typing import (
+    _DEFERRED,
     AVG,
     BFLOAT16,
     CHAR,
@@ -51,17 +52,8 @@ from nccl.core.typing import (
     UINT8,
     UINT32,
     UINT64,
-    NcclBufferSpec,
-    NcclCommMemStat,
     NcclDataType,
-    NcclEncryptionMode,
-    NcclGinConnectionType,
-    NcclGinType,
-    NcclHostCftMode,
-    NcclNvlsHostMode,
     NcclRedOp,
-    NcclScalarSpec,
-    NcclStreamSpec,
 )
 from nccl.core.utils import UniqueId, get_error_string, get_lib_path, get_lib_version, get_unique_id
 
@@ -72,7 +64,19 @@ if TYPE_CHECKING:
     from nccl.core.encryption import NCCLEncryptionConfig, set_encryption
     from nccl.core.interop import cupy, torch
     from nccl.core.memory import mem_alloc, mem_free
-    from nccl.core.typing import NcclDeviceSpec, NcclEventSpec
+    from nccl.core.typing import (
+        NcclBufferSpec,
+        NcclCommMemStat,
+        NcclDeviceSpec,
+        NcclEncryptionMode,
+        NcclEventSpec,
+        NcclGinConnectionType,
+        NcclGinType,
+        NcclHostCftMode,
+        NcclNvlsHostMode,
+        NcclScalarSpec,
+        NcclStreamSpec,
+    )
 
 __all__ = [
     "AVG",
@@ -163,20 +167,20 @@ __all__ = [
     "torch",
 ]
 
-# Dataclasses and the cuda.core shim would double the time that importing this module takes.
+# Loading these at once would double the time that importing this module takes.
 defer(
     __name__,
     {
         "nccl._version_info": "LibraryInfo Version VersionInfo get_version show_versions",
         "nccl.core._device_api": _device_api.CLASS_NAMES,
         "nccl.core.buffer": "buffer",
-        "nccl.core.communicator": "NCCLCommProperties",
+        "nccl.core._properties": "NCCLCommProperties",
         "nccl.core.config": "config NCCLCollConfig NCCLConfig VendorOption WaitSignalDesc",
         "nccl.core.encryption": "encryption NCCLEncryptionConfig set_encryption",
         "nccl.core.interop": "interop",
         "nccl.core.interop.cupy": "cupy",
         "nccl.core.interop.torch": "torch",
         "nccl.core.memory": "memory mem_alloc mem_free",
-        "nccl.core.typing": "NcclDeviceSpec NcclEventSpec",
     },
+    _DEFERRED,
 )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from nccl import _backend, bindings
-from nccl._hip_compat.cuda_core_shim import Device, _drivers
+from nccl._deferred import defer
 from nccl._integers import integer
 from nccl.bindings import Result
 from nccl.bindings._internal import symbols
@@ -15,16 +15,19 @@ from nccl.core._device_api import unsupported_method
 from nccl.core._lifecycle.steps import Destroy, Step
 from nccl.core._methods.creation import Creation
 from nccl.core._methods.everyday import Everyday
-from nccl.core._methods.properties import NCCLCommProperties, Properties
+from nccl.core._methods.properties import Properties
 from nccl.core._methods.registration import Registration
 from nccl.core._states import State
 from nccl.core.bootstrap import Bootstrap
-from nccl.core.config import NCCLCollConfig, NCCLConfig, VendorOption, WaitSignalDesc
 from nccl.core.constants import CommSuspendFlag
-from nccl.core.cuda import get_cuda_device
+from nccl.core.cuda import _devices_are_the_cpu, get_cuda_device
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+    from nccl._hip_compat.cuda_core_shim import Device
+    from nccl.core._properties import NCCLCommProperties
+    from nccl.core.config import NCCLCollConfig, NCCLConfig, VendorOption, WaitSignalDesc
 
 __all__ = [
     "CallRecord",
@@ -35,6 +38,13 @@ __all__ = [
     "VendorOption",
     "WaitSignalDesc",
 ]
+defer(
+    __name__,
+    {
+        "nccl.core._properties": "NCCLCommProperties",
+        "nccl.core.config": "NCCLCollConfig NCCLConfig VendorOption WaitSignalDesc",
+    },
+)
 
 
 class Communicator(Everyday, Creation, Bootstrap, Registration, Properties):
@@ -63,8 +73,8 @@ class Communicator(Everyday, Creation, Bootstrap, Registration, Properties):
     def device(self) -> Device:
         """The GPU, as a `cuda.core` Device. With NCCL4PY_BACKEND=host, one that is the CPU."""
         link = self._ready("identify")
-        if _drivers.on_host():
-            return Device()
+        if _devices_are_the_cpu():
+            return get_cuda_device()
         _backend.get().require_gpu("this communicator has no GPU: it runs on the host backend.")
         return get_cuda_device(link.device)
 

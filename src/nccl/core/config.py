@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from nccl import _library, _settings, bindings
+from nccl import _library, bindings
 from nccl._errors import NcclInvalid, WrongType, WrongValue
 from nccl._waiting import warn
 from nccl.bindings._internal import symbols
-from nccl.bindings._internal.declarations import ConfigExt
+from nccl.bindings._internal.rare_declarations import ConfigExt
 from nccl.bindings._internal.structs import Field, Struct, Text
 from nccl.core.constants import CTAPolicy
 from nccl.core.cuda import get_event_ptr
@@ -116,10 +116,8 @@ class NCCLConfig(_Options):
         return f"NCCLConfig({', '.join(f'{k}={v!r}' for k, v in self._given().items())})"
 
 
-def communicator_struct(config: NCCLConfig | None) -> bindings.Config | None:
+def communicator_struct(config: NCCLConfig) -> bindings.Config:
     """A snapshot of `config` for the library, with a warning for what it would ignore."""
-    if config is None:
-        return None
     if not isinstance(config, NCCLConfig):
         raise WrongType(f"config must be an NCCLConfig or None, not {type(config).__name__}.")
     struct = config._to_struct()
@@ -134,15 +132,6 @@ def communicator_struct(config: NCCLConfig | None) -> bindings.Config | None:
                 f"{symbols.dotted(version)}, and reads it from {symbols.dotted(since)}."
             )
     return struct
-
-
-def is_blocking(config: NCCLConfig | None, inherited: bool = True) -> bool:
-    """The mode that a communicator made with `config` will have."""
-    if (forced := _settings.forced_blocking()) is not None:
-        return forced
-    if config is None:
-        return inherited
-    return config.blocking is None or bool(config.blocking)
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,10 @@ def _is_from(value: object, package: str, class_name: str) -> bool:
     return kind.__name__ == class_name and f"{kind.__module__}.".startswith(f"{package}.")
 
 
+def _devices_are_the_cpu() -> bool:
+    return bool(_settings.chosen_backend()) and _shim()._drivers.on_host()
+
+
 def get_device_id(device: Any = None) -> int:
     """The number of a GPU given as a number, a `Device`, or a torch or CuPy device.
 
@@ -60,7 +64,7 @@ def get_device_id(device: Any = None) -> int:
             raise WrongValue(f"device must be a GPU, not {device}")
         device = device.index
     if device is None:
-        if _settings.chosen_backend() and _shim()._drivers.on_host():
+        if _devices_are_the_cpu():
             return _shim().Device().device_id
         return _runtime.get_device() if _runtime.available() else 0
     if _is_number(device):

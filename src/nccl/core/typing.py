@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
-from enum import IntEnum, IntFlag
-from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeAlias
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nccl import bindings as _c
 from nccl._deferred import defer
 from nccl._errors import NcclInvalid, WrongValue
-from nccl.core.constants import _CurrentStream
 
 if TYPE_CHECKING:
-    from nccl.core._specs import NcclDeviceSpec, NcclEventSpec
+    from nccl.core._enums import (
+        NcclCommMemStat,
+        NcclEncryptionMode,
+        NcclGinConnectionType,
+        NcclGinType,
+        NcclHostCftMode,
+        NcclNvlsHostMode,
+    )
+    from nccl.core._specs import (
+        NcclBufferSpec,
+        NcclDeviceSpec,
+        NcclEventSpec,
+        NcclScalarSpec,
+        NcclStreamSpec,
+    )
+    from nccl.core._specs import NcclSupportedBuffer as NcclSupportedBuffer
+    from nccl.core._specs import SupportsCAI as SupportsCAI
+    from nccl.core._specs import SupportsDLPack as SupportsDLPack
 
 __all__ = [
     "AVG",
@@ -157,110 +173,9 @@ MIN = NcclRedOp.MIN
 AVG = NcclRedOp.AVG
 
 
-class NcclCommMemStat(IntEnum):
-    """A figure about a communicator's GPU memory, for `get_mem_stat`."""
-
-    GPU_MEM_SUSPEND = GpuMemSuspend = _c.CommMemStat.GpuMemSuspend
-    GPU_MEM_SUSPENDED = GpuMemSuspended = _c.CommMemStat.GpuMemSuspended
-    GPU_MEM_PERSIST = GpuMemPersist = _c.CommMemStat.GpuMemPersist
-    GPU_MEM_TOTAL = GpuMemTotal = _c.CommMemStat.GpuMemTotal
-
-
-class NcclGinType(IntEnum):
-    """A kind of GPU-initiated networking. RCCL's own kinds are named by number, as `TYPE_6`."""
-
-    NONE = _c.GinType.NONE
-    PROXY = _c.GinType.PROXY
-    GDAKI = _c.GinType.GDAKI
-    GPI = _c.GinType.GPI
-    EFA_GDA = _c.GinType.EFA_GDA
-
-    @classmethod
-    def _missing_(cls, value: object) -> NcclGinType | None:
-        if not isinstance(value, int) or not 0 <= value < 64:
-            return None
-        member = int.__new__(cls, value)
-        member._name_, member._value_ = f"TYPE_{value}", value
-        return member
-
-
-class NcclGinConnectionType(IntEnum):
-    """Which ranks GPU-initiated networking connects."""
-
-    NONE = _c.GinConnectionType.NONE
-    FULL = _c.GinConnectionType.FULL
-    RAIL = _c.GinConnectionType.RAIL
-    CUSTOM_STRIDE = _c.GinConnectionType.CUSTOM_STRIDE
-    CUSTOM_ARRAY = _c.GinConnectionType.CUSTOM_ARRAY
-
-
-class NcclHostCftMode(IntEnum):
-    """A value for `NCCLConfig.host_cft_mode`."""
-
-    DEFAULT = _c.HostCftMode.Default
-    ENABLE = _c.HostCftMode.Enable
-    DISABLE = _c.HostCftMode.Disable
-    FALLBACK = _c.HostCftMode.Fallback
-
-
-class NcclNvlsHostMode(IntFlag):
-    """A value for `NCCLConfig.nvls_host_mode`."""
-
-    ENABLE = int(_c.NvlsHostMode.Enable)
-    DISABLE_TRANSPORT = int(_c.NvlsHostMode.DisableTransport)
-    DISABLE_SYMMETRIC_MULTIMEM = int(_c.NvlsHostMode.DisableSymmetricMultimem)
-    DISABLE = int(_c.NvlsHostMode.Disable)
-
-
-class NcclEncryptionMode(IntEnum):
-    """How socket traffic is protected."""
-
-    NONE = _c.EncryptionMode.NONE
-    PSK = _c.EncryptionMode.PSK
-
-
-class SupportsDLPack(Protocol):
-    """An array that exports itself by DLPack."""
-
-    def __dlpack__(self, /, *, stream: Any = None) -> object: ...
-    def __dlpack_device__(self) -> tuple[int, int]: ...
-
-
-class SupportsCAI(Protocol):
-    """An array with the CUDA array interface."""
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]: ...
-
-
-class _SupportsArrayInterface(Protocol):
-    @property
-    def __array_interface__(self) -> Any: ...
-
-
-class _SupportsBuffer(Protocol):
-    def __buffer__(self, flags: int, /) -> memoryview: ...
-
-
-class _SupportsStream(Protocol):
-    def __cuda_stream__(self) -> tuple[int, int]: ...
-
-
-class _TorchStream(Protocol):
-    def wait_stream(self, stream: Any, /) -> None: ...
-
-
-class _CupyStream(Protocol):
-    ptr: int
-
-
-NcclSupportedBuffer: TypeAlias = (
-    SupportsDLPack | SupportsCAI | _SupportsArrayInterface | _SupportsBuffer
-)
-NcclBufferSpec: TypeAlias = NcclSupportedBuffer
-NcclScalarSpec: TypeAlias = int | float | NcclSupportedBuffer
-NcclStreamSpec: TypeAlias = (
-    _SupportsStream | _TorchStream | _CupyStream | _CurrentStream | SupportsIndex
-)
-
-defer(__name__, {"nccl.core._specs": "NcclDeviceSpec NcclEventSpec"})
+_DEFERRED = {
+    "nccl.core._enums": "NcclCommMemStat NcclGinType NcclGinConnectionType NcclHostCftMode "
+    "NcclNvlsHostMode NcclEncryptionMode",
+    "nccl.core._specs": "NcclBufferSpec NcclDeviceSpec NcclEventSpec NcclScalarSpec NcclStreamSpec",
+}
+defer(__name__, _DEFERRED, {"nccl.core._specs": "NcclSupportedBuffer SupportsCAI SupportsDLPack"})

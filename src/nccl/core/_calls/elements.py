@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nccl._arrays.dlpack import DataType
 from nccl._errors import NcclInvalid
 from nccl.core.typing import _DATATYPES_BY_NAME, NcclDataType
 
@@ -71,4 +70,6 @@ def of_dlpack(code: int, bits: int, lanes: int, argument: str) -> Facts:
             f"{argument} has elements of {bits * lanes} bits, which are not whole bytes: "
             "view it as uint8."
         )
+    from nccl._arrays.dlpack import DataType
+
     return _named(DataType(code, bits, lanes).name, bits * lanes // 8)

@@ -17,7 +17,6 @@ from nccl import _runtime
 from nccl.bindings._internal import symbols
 from nccl.core import _states
 from nccl.core._calls import elements, foreign, records, refusals
-from nccl.core.config import collective_struct
 from nccl.core.constants import CURRENT_STREAM
 from nccl.core.cuda import get_stream_ptr
 from nccl.core.typing import NcclRedOp

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nccl import _arrays, _backend, _runtime, _settings
+from nccl import _backend, _runtime, _settings
 from nccl._errors import NcclInvalid
 from nccl.core._calls import elements, refusals
 from nccl.core.constants import CURRENT_STREAM
@@ -119,6 +119,8 @@ def _used_bytes(dtype: np.dtype[Any]) -> int:
 
 def describe(array: Any, name: str, stream: Any) -> Found:
     """Describe an array by DLPack or the CUDA array interface, ordered before `stream`."""
+    from nccl import _arrays
+
     handle = None if stream is CURRENT_STREAM else get_stream_ptr(stream)
     immutable = refusals.is_jax(array)
     try:

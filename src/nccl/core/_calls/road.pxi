@@ -11,13 +11,18 @@ cdef str symbol_of(int kind):
     return SYMBOLS[kind] if kind < len(SYMBOLS) else "ncclSend" if kind == SEND else "ncclRecv"
 
 
+cdef object config_struct(config, Call* call):
+    from nccl.core.config import collective_struct
+    return collective_struct(config, symbol_of(call.record.kind))
+
+
 cdef inline int submit(
     LinkBase link, Call* call, View* send, View* recv, sent, received, stream, config
 ) except -1:
     """Issue or defer a call. `sent` and `received` are what keeps its buffers alive."""
     choose_stream(link, call, stream, send, recv, sent, received)
     if config is not None:
-        config = collective_struct(config, symbol_of(call.record.kind))
+        config = config_struct(config, call)
         call.extra = native.address_of(config)
     return dispatch(link, call, sent, received, stream, config)
 

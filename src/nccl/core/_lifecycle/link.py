@@ -18,7 +18,7 @@ from nccl._integers import SIZE_MAX, integer
 from nccl._waiting import expiry, resolve_timeout, wait_until
 from nccl.bindings import RedOp, Result
 from nccl.bindings._internal import symbols
-from nccl.core._calls import crosscheck, elements, ranges
+from nccl.core._calls import elements
 from nccl.core._calls.detours import Detours
 from nccl.core._calls.engine import Element
 from nccl.core._lifecycle import dumping
@@ -69,8 +69,14 @@ class Link(Owned):
         """A link for the library to fill in."""
         _settings.check_all()
         link = cls(name, blocking, parent)
-        link._checker = crosscheck.compare if _settings.checking() else None
-        link._ranges = ranges.load() if _settings.profiler_ranges() else None
+        if _settings.checking():
+            from nccl.core._calls import crosscheck
+
+            link._checker = crosscheck.compare
+        if _settings.profiler_ranges():
+            from nccl.core._calls import ranges
+
+            link._ranges = ranges.load()
         dumping.links.add(link)
         return link
 

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from nccl import _backend, _runtime, bindings
+from nccl import _backend, _runtime, _settings, bindings
 from nccl._errors import NcclInvalid, WrongType, WrongValue
 from nccl._integers import integer
 from nccl._waiting import resolve_timeout
@@ -18,13 +18,14 @@ from nccl.core._lifecycle.link import Link
 from nccl.core._lifecycle.steps import Step
 from nccl.core._methods.linked import Linked, call_limit
 from nccl.core._states import State
-from nccl.core.config import NCCLConfig, communicator_struct, is_blocking
 from nccl.core.constants import NCCL_SPLIT_NOCOLOR, CommShrinkFlag
 from nccl.core.cuda import get_device_id
 from nccl.core.utils import UniqueId, get_unique_id
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+    from nccl.core.config import NCCLConfig
 
 
 def _id_bytes(unique_id: object) -> list[bytes]:
@@ -56,8 +57,14 @@ def _plan(
     """
     timeout, call_timeout = limits[0], call_limit("call_timeout", limits[1])
     seconds = parent.limit if parent and timeout is None else resolve_timeout(timeout)
-    struct = communicator_struct(config)
-    link = Link.planned(name, is_blocking(config, parent.blocking if parent else True), parent)
+    struct, blocking = None, parent.blocking if parent else True
+    if config is not None:
+        from nccl.core.config import communicator_struct
+
+        struct = communicator_struct(config)
+        blocking = config.blocking is None or bool(config.blocking)
+    forced = _settings.forced_blocking()
+    link = Link.planned(name, blocking if forced is None else forced, parent)
     if config and config.comm_name:
         link.name = config.comm_name
     elif parent:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import struct
 from itertools import accumulate, pairwise
-from typing import Any, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 from nccl._errors import NcclInvalid
 from nccl.bindings._internal import native
@@ -16,7 +16,10 @@ from nccl.core._lifecycle.link import Link
 from nccl.core._methods.linked import call_limit
 from nccl.core._methods.uneven import Uneven
 from nccl.core.constants import CURRENT_STREAM
-from nccl.core.typing import MAX, NcclBufferSpec, NcclStreamSpec
+from nccl.core.typing import MAX
+
+if TYPE_CHECKING:
+    from nccl.core.typing import NcclBufferSpec, NcclStreamSpec
 
 T = TypeVar("T")
 

@@ -15,10 +15,11 @@ from nccl.core._calls.records import CallRecord
 from nccl.core._lifecycle import watchdog
 from nccl.core._lifecycle.link import Link
 from nccl.core._states import State
-from nccl.core.typing import NcclStreamSpec
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+    from nccl.core.typing import NcclStreamSpec
 
 # Nothing is mapped this low, so no stream's handle is here. 1 and 2 name CUDA's default streams.
 _MEANT_AS_SECONDS = range(3, 2**16)

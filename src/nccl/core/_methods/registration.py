@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
 from nccl import bindings
 from nccl._errors import NcclInvalid, WrongType
 from nccl._integers import integer
-from nccl.bindings import ScalarResidence
 from nccl.bindings._internal import symbols
 from nccl.core._calls import elements, refusals
 from nccl.core._calls.engine import Described, submit_function
 from nccl.core._calls.refusals import rank_or_raise
 from nccl.core._lifecycle.link import Link
 from nccl.core._methods.linked import Linked
-from nccl.core.config import WaitSignalDesc
 from nccl.core.constants import CURRENT_STREAM, WindowFlag
 from nccl.core.resources import (
     CustomRedOp,
@@ -26,13 +24,11 @@ from nccl.core.resources import (
     RegisteredWindowHandle,
     holding,
 )
-from nccl.core.typing import (
-    NcclBufferSpec,
-    NcclDataType,
-    NcclScalarSpec,
-    NcclStreamSpec,
-    _numpy_dtype,
-)
+from nccl.core.typing import NcclDataType, _numpy_dtype
+
+if TYPE_CHECKING:
+    from nccl.core.config import WaitSignalDesc
+    from nccl.core.typing import NcclBufferSpec, NcclScalarSpec, NcclStreamSpec
 
 _FP8 = (NcclDataType.FLOAT8E4M3, NcclDataType.FLOAT8E5M2)
 _BFLOAT16_INFINITY = 0x7F80
@@ -124,7 +120,8 @@ class Registration(Linked):
                     f"scalar has the dtype {element.name}, which is not {wanted.name} as this "
                     "library reads it: convert it."
                 )
-        residence = ScalarResidence.HostImmediate if immediate else ScalarResidence.Device
+        residences = bindings.ScalarResidence
+        residence = residences.HostImmediate if immediate else residences.Device
         return holding(CustomRedOp(link, view.ptr, wanted, residence), view)
 
     def close_all_resources(self) -> None:
@@ -162,6 +159,8 @@ class Registration(Linked):
         stream: NcclStreamSpec | None = None,
     ) -> None:
         """Make `stream` wait for the signals that `descs` name."""
+        from nccl.core.config import WaitSignalDesc
+
         link = self._ready()
         symbols.need("ncclWaitSignal")
         listed = list(descs) if isinstance(descs, Sequence) else [descs]

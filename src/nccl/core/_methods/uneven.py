@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from nccl._errors import NcclInvalid
 from nccl._integers import integer
@@ -15,7 +15,10 @@ from nccl.core._calls.engine import Described, submit_uneven
 from nccl.core._lifecycle.link import Link
 from nccl.core._methods.linked import Linked
 from nccl.core.resources import CustomRedOp
-from nccl.core.typing import NcclBufferSpec, NcclRedOp, NcclStreamSpec
+from nccl.core.typing import NcclRedOp
+
+if TYPE_CHECKING:
+    from nccl.core.typing import NcclBufferSpec, NcclStreamSpec
 
 
 def _per_rank(name: str, values: Any, nranks: int) -> list[int]:
