@@ -54,8 +54,8 @@ def new_id():
 def new_comms(count):
     stored = (ctypes.c_ssize_t * count)()
     returned = either(
-        lambda: b.comm_init_all(count, [0] * count),
-        lambda: b.comm_init_all(ctypes.addressof(stored), count, [0] * count),
+        lambda: b.comm_init_all(count, list(range(count))),
+        lambda: b.comm_init_all(ctypes.addressof(stored), count, list(range(count))),
     )
     return list(stored if returned is None else returned)
 

@@ -44,7 +44,7 @@ def _id_bytes(unique_id: object) -> list[bytes]:
 def _plan(
     kind: str,
     awaited: str,
-    call: Callable[[int, int, Any], None],
+    call: Callable[[int, int, Any], object],
     config: NCCLConfig | None,
     limits: tuple[float | None, float | None],
     name: str,
