@@ -93,13 +93,20 @@ def _git(*arguments: str) -> str:
     return subprocess.check_output(["git", "-C", CHECKOUT, *arguments], text=True)
 
 
-def _missing(tasks: Sequence[plan.Task], selection: plan.Selection) -> list[str]:
-    missing = [f"{name}: install it" for name in ("git", "tar", "cc") if not shutil.which(name)]
+def _missing(options: argparse.Namespace, tasks: Sequence[plan.Task]) -> list[str]:
+    rehearsal = "rehearsal" in options.targets
+    in_root = rehearsal or any(task.name == plan.ROOT for task in tasks)
+    programs = ["git", "tar", "cc"]
+    if options.key or rehearsal:
+        programs.append("gpg")
+    if in_root and not shutil.which("apt-get"):
+        programs.append("debootstrap")
+    missing = [f"{name}: install it" for name in programs if not shutil.which(name)]
     if not (CHECKOUT / ".git").exists():
         missing.append("a git checkout, whose last commit dates the packages: git clone one")
-    if matrix.NATIVE != "x86_64" and list(selection.architectures) != [matrix.NATIVE]:
+    if matrix.NATIVE != "x86_64" and select(options).architectures != [matrix.NATIVE]:
         missing.append(f"an x86_64 machine to cross-compile on; or pass --arch {matrix.NATIVE}")
-    if os.geteuid() and any(task.name == plan.ROOT for task in tasks):
+    if in_root and os.geteuid():
         missing.append("root, for rpm and deb: use sudo, or run `ci/ship wheel conda`")
     return missing
 
@@ -115,7 +122,7 @@ def _ship(options: argparse.Namespace) -> bool:
     tasks = plan.plan(options.targets, selection)
     if not tasks:
         sys.exit(f"ci/ship: only wheels are cross-compiled; build the rest on {options.arch}")
-    if missing := _missing(tasks, selection):
+    if missing := _missing(options, tasks):
         sys.exit("\n  ".join(["ci/ship: missing prerequisites:", *missing]))
     _stamp()
 

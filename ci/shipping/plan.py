@@ -105,7 +105,7 @@ def _system_package(name: str, selection: Selection, *extras: str) -> Iterator[T
 
 
 def rpm(selection: Selection) -> Iterator[Task]:
-    if shutil.which("mock"):
+    if shutil.which("mock") and not selection.again:
         yield Task(f"rpm with_mock{' tests' * selection.thorough}", [SDIST])
     else:
         yield from _system_package("rpm", selection, *["rpm companion"] * (NATIVE == "x86_64"))

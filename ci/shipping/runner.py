@@ -27,7 +27,7 @@ _DROPPED = re.compile(
 class Task:
     """A step's words, such as "wheel build 3.12 x86_64", and the tasks that must pass first.
 
-    Those in ``after`` only have to end. Two tasks with the same ``lock`` never run at once.
+    Those in ``after`` may also be "not run". Two tasks with one ``lock`` never run at once.
     ``cells`` are the places in the matrix that it proves: format, Python, architecture, ROCm.
     """
 
@@ -91,7 +91,10 @@ class Runner:
                         self.results[running.pop(future).name] = future.result()
                     continue
                 waiting.remove(task)
-                if all(self.results[name].status == PASSED for name in task.needs):
+                needed, earlier = (
+                    {self.results[n].status for n in names} for names in (task.needs, task.after)
+                )
+                if needed <= {PASSED} and FAILED not in earlier:
                     running[pool.submit(self._perform, task)] = task
                 else:
                     self.results[task.name] = Result(NOT_RUN)
@@ -131,7 +134,6 @@ class Runner:
             lines.append(f"    The whole log is {log}, and the step's files are in {folder}")
         else:
             shutil.rmtree(folder)
-        if result.status == PASSED:
             log.with_suffix(".json").write_text(json.dumps([self.source, asdict(result)]))
         print(*lines, sep="\n", flush=True)
         return result

@@ -128,13 +128,14 @@ def project(tmp_path):
 
 
 def test_a_failure_is_shown_and_stops_only_what_needs_it(project, capsys):
-    assert not project.run(BROKEN="build")
-    assert project.statuses() == [FAILED, NOT_RUN, NOT_RUN, PASSED]
+    assert not project.run(BROKEN="build", more=[Task("other")])
+    assert project.statuses() == [FAILED, NOT_RUN, NOT_RUN, NOT_RUN, PASSED]
     assert "| ::note the cause" in capsys.readouterr().out
 
 
 def test_a_missing_python_is_shown_as_not_run_with_its_reason(project):
     assert project.run(BROKEN="build", STATUS="77")
+    assert project.statuses() == [NOT_RUN, NOT_RUN, NOT_RUN, PASSED]
     table = report.table(project.tasks, project.results, ["6.4", "7.1", "7.2"])
     assert re.search(r"x86_64 +\| not run +\| +\| not run", table)
     assert re.search(r"build +\| not run .* the cause", table)

@@ -112,7 +112,7 @@ same() {
 # need_python PYTHON ARCHITECTURE: end as "not run" if it is one that may be missing, and it is.
 need_python() {
     [[ ,$NEW_PYTHONS, == *",$1 $2,"* ]] || return 0
-    bare_python "$1" "$2" >solve.log 2>&1 &
+    bare_python "$1" "$2" >solve.log 2>&1 & # As a condition, it would go on past an error.
     wait $! && return
     grep SolverError solve.log || fail "$(<solve.log)"
     note "conda-forge offers no Python $1 for $2 here"

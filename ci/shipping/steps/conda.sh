@@ -15,10 +15,10 @@ _variant() {
     if [[ $1 == 3.1[0-2] ]]; then echo "$1.* *_cpython"; else echo "${1%t}.* *_cp${1/./}"; fi
 }
 
-# The path of our package for a Python: the one that the last build recorded.
+# The path of our package for a Python, whatever hash its variant gave it.
 _package() {
     local found=("$CHANNEL/$SUBDIR/nccl4py-rocm-$VERSION-py${1/./}h"*"_$BUILD.conda")
-    echo "${found[0]}"
+    echo "${found[0]:-}"
 }
 
 # build PYTHON required|optional. The package carries its recipe with the sdist beside it, so
@@ -75,7 +75,8 @@ try() {
 # What a packager types in a clone, with the recipe's own tests.
 as_committed() {
     _rattler_build build --recipe "$CHECKOUT/recipe/recipe.yaml" --variant python="$(_variant "$1")"
-    ls "output/$SUBDIR/nccl4py-rocm-$VERSION-"*.conda
+    find output -name "nccl4py-rocm-$VERSION-*.conda" | grep .
+    _rattler_build build --recipe "$CHECKOUT/recipe/hip-python" --variant python="$(_variant "$1")"
 }
 
 # The manual's feedstock, under conda-forge's own pinning.
@@ -90,7 +91,7 @@ feedstock() {
     _rattler_build build --recipe recipe/recipe -m "$pinning/conda_build_config.yaml" \
         -m recipe/recipe/conda_build_config.yaml \
         --variant python="$(_variant "$1")" --variant is_python_min=false
-    ls "output/$SUBDIR/nccl4py-rocm-$VERSION-"*.conda
+    find output -name "nccl4py-rocm-$VERSION-*.conda" | grep .
 }
 
 # What a packager types in the sdist. Both builders must give the same files and dependencies.

@@ -18,7 +18,14 @@ rehearse() {
     gpg --homedir keys --batch --passphrase '' --quick-generate-key "Throwaway" rsa3072 sign never
     gpg --homedir keys --armor --export-secret-keys >throwaway.asc
     gpgconf --homedir keys --kill all
+    _earlier_release
     (KEY=$PWD/throwaway.asc write_site)
+    grep -F nccl4py-0.1-py3 site/simple/nccl4py/index.html || fail "the earlier release is gone"
+    (KEY='' write_site) 2>refusal && fail "an unsigned release was added to a signed site"
+    grep '^error: .* needs --key' refusal
+    (SDIST=$PWD/other/${SDIST##*/} && install -D server.log "$SDIST" && write_site) 2>refusal &&
+        fail "a build was published twice, from different sources"
+    grep '^error: .* raise the build number' refusal
 
     for installer in pip conda dnf apt; do
         sed -n "/^## $installer$/,/^\`\`\`$/s/^\\$ //p" "$CHECKOUT/docs/install.md" |
@@ -45,15 +52,23 @@ _made_up() {
         --wheel-dir others "made-up/$1"
 }
 
+_earlier_release() {
+    _made_up nccl4py 0.1
+    mkdir -p site/{simple/nccl4py,releases/0.1-1}
+    mv others/* site/simple/nccl4py
+    (cd site && sha256sum simple/nccl4py/* >releases/0.1-1/SHA256SUMS)
+}
+
 _pip() (
-    _made_up nccl4py 999
-    _made_up dependent 1 'nccl4py>=0.2'
     "$(build_python "$DEFAULT_PYTHON")" -m venv venv
     PATH=$PWD/venv/bin:$PATH
-    pip install --dry-run --no-deps --find-links "$DIST/wheel" nccl4py | tee chosen
-    grep -qF "Would install nccl4py-$VERSION+rocm" chosen ||
-        note "NVIDIA's version has passed ours, so only the name nccl4py-rocm gives ours"
     export PIP_FIND_LINKS=$PWD/others
+    # The plain name gives ours until NVIDIA's version passes it. Our own name always does.
+    _made_up nccl4py "$VERSION"
+    pip install --dry-run --no-deps --no-index --find-links "$DIST/wheel" nccl4py |
+        grep -F "Would install nccl4py-$VERSION+rocm"
+    _made_up nccl4py 999
+    _made_up dependent 1 'nccl4py>=0.2'
     bash -ex pip.sh
     pip install dependent
     selftest "$PWD/venv/" nccl4py

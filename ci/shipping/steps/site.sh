@@ -147,6 +147,7 @@ index_inside() {
 # CycloneDX: each package of the release, with what its metadata declares, and each file's hash.
 _write_sbom() {
     local file
+    rm -rf sbom
     mkdir sbom
     cut -c 67- "site/$release/SHA256SUMS" | grep -v sbom | sort -u |
         (cd site && xargs cp --parents -t ../sbom)
