@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import pickle
 import struct
+import typing
 import warnings
 
 import pytest
@@ -71,6 +72,11 @@ def test_config_is_a_plain_value():
     assert "trainer" in repr(config)
     with pytest.raises(TypeError):
         nc.NCCLConfig(min_cta=2)
+
+
+@pytest.mark.parametrize("kind", [nc.NCCLConfig, nc.NCCLCollConfig, nc.NCCLCommProperties])
+def test_tools_that_read_a_dataclass_can_resolve_its_annotations(kind):
+    assert {field.name for field in dataclasses.fields(kind)} <= set(typing.get_type_hints(kind))
 
 
 def test_ptr_shows_the_current_fields():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from nccl import _library, bindings
 from nccl._errors import NcclInvalid, WrongType, WrongValue
@@ -15,10 +15,7 @@ from nccl.bindings._internal.rare_declarations import ConfigExt
 from nccl.bindings._internal.structs import Field, Struct, Text
 from nccl.core.constants import CTAPolicy
 from nccl.core.cuda import get_event_ptr
-from nccl.core.typing import NcclHostCftMode, NcclNvlsHostMode
-
-if TYPE_CHECKING:
-    from nccl.core.typing import NcclEventSpec
+from nccl.core.typing import NcclEventSpec, NcclHostCftMode, NcclNvlsHostMode
 
 __all__ = ["NCCLCollConfig", "NCCLConfig", "VendorOption", "WaitSignalDesc"]
 
