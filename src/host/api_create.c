@@ -1,21 +1,11 @@
 /* The entry points that create communicators. */
 #include "group.h"
 
-#include <errno.h>
 #include <limits.h>
 
 #include "children.h"
 #include "rendezvous.h"
 #include "tickets.h"
-
-/* RCCL takes the number that the text starts with, so "0 " and "true" are both 0. */
-static void read_environment(bool *blocking) {
-    const char *text = getenv("NCCL_COMM_BLOCKING");
-    if (!text || !*text) return;
-    errno = 0;
-    const int value = (int)strtoll(text, NULL, 0);
-    if (!errno && (value == 0 || value == 1)) *blocking = value;
-}
 
 /* Sets `blocking` if the config, or NCCL_COMM_BLOCKING, says anything about it. */
 static ncclResult_t read_config(const ncclConfig_t *given, bool *blocking) {
@@ -31,7 +21,8 @@ static ncclResult_t read_config(const ncclConfig_t *given, bool *blocking) {
                              config.blocking);
         *blocking = config.blocking != 0;
     }
-    read_environment(blocking);
+    const int forced = environment_number("NCCL_COMM_BLOCKING", -1);
+    if (forced == 0 || forced == 1) *blocking = forced;
     return ncclSuccess;
 }
 

@@ -7,6 +7,7 @@
 #include "op.h"
 
 #include "children.h"
+#include "direct.h"
 #include "reduce.h"
 
 /* Above this many bytes read per rank, sharing out an AllReduce repays its second step. */
@@ -211,6 +212,7 @@ static void post(struct op *op, struct piece piece) {
     struct outbox *outbox = segment_outbox(comm->segment, comm->rank, ++comm->step);
     if (op->call.kind == SPLIT) memcpy(outbox->large, &op->split->vote, sizeof op->split->vote);
     else if (is_preamble(op)) memcpy(outbox->large, op->spans, offsetof(struct spans, send_starts));
+    else if (op->route == DIRECT) direct_offer(op, outbox);
     else if (piece.size && !(is_shared_out(op) && op->second_phase)) fill_outbox(op, piece);
     outbox->call = op->call;
     outbox->step = comm->step;
@@ -243,18 +245,43 @@ static bool is_plain_copy(const struct op *op) {
            op->call.kind != ALL_REDUCE_WITH_BIAS && op->call.kind < ALL_TO_ALL_V;
 }
 
+/* FINISHED once all ranks have posted the step. */
+static enum progress take_step(struct op *op, struct piece piece) {
+    const ranks_t missing_before = op->missing;
+    if (!op->posted) post(op, piece);
+    if (!collect(op)) return FAILED;
+    if (op->missing) return op->missing == missing_before ? STALLED : MOVED;
+    op->posted = false;
+    return FINISHED;
+}
+
+static enum progress advance_directly(struct op *op) {
+    enum progress progress = op->reading ? direct_read(op) : take_step(op, (struct piece){0});
+    if (progress != FINISHED) return progress;
+    if (op->reading) {
+        op->round++;
+        op->done = 0;
+    } else if (op->round == op->rounds) {
+        return FINISHED;
+    } else if (!direct_is_agreed(op)) {
+        op->route = STAGED;
+    }
+    op->reading = !op->reading;
+    return MOVED;
+}
+
 enum progress collective_advance(struct op *op) {
     if (is_plain_copy(op)) {
         copy(op->recv, op->send, op->total);
         return FINISHED;
     }
-    const struct piece piece = current_piece(op);
-    const ranks_t missing_before = op->missing;
-    if (!op->posted) post(op, piece);
-    if (!collect(op)) return FAILED;
-    if (op->missing) return op->missing == missing_before ? STALLED : MOVED;
+    if (op->route == UNDECIDED && !is_preamble(op))
+        op->route = (op->rounds = (uint8_t)direct_rounds(op)) ? DIRECT : STAGED;
+    if (op->route == DIRECT) return advance_directly(op);
 
-    op->posted = false;
+    const struct piece piece = current_piece(op);
+    const enum progress progress = take_step(op, piece);
+    if (progress != FINISHED) return progress;
     if (is_preamble(op)) return op->call.kind == SPLIT ? finish_split(op) : agree_on_spans(op);
     if (!piece.size) return FINISHED;
     read_outboxes(op, piece);

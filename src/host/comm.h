@@ -26,6 +26,8 @@ struct comm {
     struct token token;
     struct segment *segment;
     int lifeline;
+    uint64_t mark; /* for peers to read: see peer_memory.c */
+    _Atomic unsigned reads;
 
     _Atomic bool formed, finalized, closed;
     _Atomic int background_jobs; /* non-blocking init, split or shrink; changed under the lock */

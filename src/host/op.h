@@ -36,6 +36,9 @@ struct op {
     ranks_t missing;    /* who has yet to post the current step */
     bool posted;        /* the current step, or a message's header, is out (for Recv: is in) */
     bool second_phase;
+    enum route { UNDECIDED, STAGED, DIRECT } route; /* through the segment, or read from the peer */
+    bool reading;                                   /* in a direct collective's round */
+    uint8_t round, rounds;
     size_t track;    /* its communicator's, in the batch */
     struct op *next; /* in its queue */
 };

@@ -61,6 +61,14 @@ void descriptor_close(int *fd) {
     process_unlock();
 }
 
+int environment_number(const char *name, int otherwise) {
+    const char *text = getenv(name);
+    if (!text || !*text) return otherwise;
+    errno = 0;
+    const int value = (int)strtoll(text, NULL, 0);
+    return errno ? otherwise : value;
+}
+
 double seconds_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

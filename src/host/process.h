@@ -22,4 +22,7 @@ void descriptor_close_locked(int *fd);
 
 static inline void *this_thread(void) { return (void *)pthread_self(); }
 
+/* A variable as RCCL reads it: the number that it starts with, so "0 " and "true" are both 0. */
+int environment_number(const char *name, int otherwise);
+
 double seconds_now(void);

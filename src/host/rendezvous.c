@@ -6,6 +6,7 @@
 
 #include "children.h"
 #include "faults.h"
+#include "peer_memory.h"
 #include "process.h"
 #include "sockets.h"
 #include "tickets.h"
@@ -81,6 +82,7 @@ static void enter_segment(struct join *join, int file, struct token serial) {
     comm->segment = segment;
     process_unlock();
     comm_member(comm, comm->rank)->pid = getpid();
+    peer_memory_show(comm);
     segment->shared->admitted |= only(comm->rank);
     segment->shared->joined |= only(comm->rank);
     segment_notify(segment->shared, comm->rank, comm_peers(comm));
@@ -332,8 +334,12 @@ void join_finish(struct join *join) {
     descriptor_close(&join->connection);
     if (join->stage <= SEEKING) spend_tickets(join); /* it failed before it met anyone */
     tickets_sweep();
-    if (comm->failure) descriptor_close(&comm->lifeline);
-    else comm->formed = true;
+    if (comm->failure) {
+        descriptor_close(&comm->lifeline);
+    } else {
+        peer_memory_probe(comm);
+        comm->formed = true;
+    }
     join->stage = OVER;
 }
 

@@ -21,6 +21,7 @@ struct member {
     APART _Atomic bool in_call;
     _Atomic uint8_t departure;
     _Atomic int32_t pid;
+    _Atomic(const void *) mark; /* an address in its process */
 
     /* For finding deadlocks: see faults.c. */
     _Atomic uint64_t stall;
@@ -43,6 +44,7 @@ struct shared {
     _Atomic int failed_by;    /* one more than the first rank to report a failure */
     _Atomic ranks_t admitted; /* were sent this segment */
     _Atomic ranks_t joined;   /* have mapped it */
+    _Atomic ranks_t readers;  /* can read the memory of all their peers */
     _Atomic ranks_t departed, revoked;
     _Atomic uint64_t invitation;           /* to the next grow, or 0 */
     _Atomic uint64_t shrink_epoch;         /* see children.c */

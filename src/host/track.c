@@ -1,5 +1,6 @@
 #include "track.h"
 
+#include "peer_memory.h"
 #include "process.h"
 #include "rendezvous.h"
 
@@ -105,6 +106,18 @@ static enum progress take_turn(struct track *track) {
     return !comm->failure && match_own_transfers(track) ? MOVED : FAILED;
 }
 
+/* A buffer that the group is also about to write is better copied out at once. */
+static enum route choose_route(const struct track *track, const struct op *send) {
+    if (send->total < DIRECT_BYTES || track->collectives ||
+        !(comm_shared(track->comm)->readers & only(send->call.peer)))
+        return STAGED;
+    FOR_EACH_RANK(peer, track->receiving) {
+        const struct op *recv = track->recvs[peer];
+        if (overlap(send->send, send->total, recv->recv, recv->total)) return STAGED;
+    }
+    return DIRECT;
+}
+
 static enum progress advance_queues(struct op **queues, ranks_t *in_use,
                                     enum progress (*advance)(struct op *)) {
     enum progress overall = STALLED;
@@ -148,6 +161,9 @@ static enum progress advance_calls(struct track *track) {
         moved |= progress != STALLED;
     }
     if (track->sending | track->receiving) {
+        FOR_EACH_RANK(peer, track->sending)
+            if (track->sends[peer]->route == UNDECIDED)
+                track->sends[peer]->route = choose_route(track, track->sends[peer]);
         enum progress sent = advance_queues(track->sends, &track->sending, send_advance);
         enum progress received = advance_queues(track->recvs, &track->receiving, recv_advance);
         if (received == FAILED) return FAILED;

@@ -1,7 +1,13 @@
 /* Send and Recv, through the ring of their pair of ranks.
  *
- * A message is a cache line that holds its signature, then its bytes, padded to a whole line. */
-#include "op.h"
+ * A message is a cache line that holds its header, then its bytes, padded to a whole line. A large
+ * one is the header alone, and the receiver reads the bytes from the sender. */
+#include "peer_memory.h"
+
+struct header {
+    struct signature call;
+    const char *address; /* of the bytes in the sender, if they are not in the ring */
+};
 
 /* The most to copy before publishing, so that the two ends work at the same time. */
 enum { STRIDE = 32 * 1024 };
@@ -31,7 +37,9 @@ enum progress send_advance(struct op *op) {
     uint64_t position = start;
 
     if (!op->posted && position < limit) {
-        memcpy(ring->data + (position & (capacity - 1)), &op->call, sizeof op->call);
+        const struct header header = {op->call, op->route == DIRECT ? op->send : NULL};
+        memcpy(ring->data + (position & (capacity - 1)), &header, sizeof header);
+        if (header.address) op->total = 0;
         position += CACHE_LINE;
         op->posted = true;
     }
@@ -61,9 +69,16 @@ enum progress recv_advance(struct op *op) {
     if (position == limit) return STALLED;
 
     if (!op->posted) {
-        struct signature send;
-        memcpy(&send, ring->data + (position & (capacity - 1)), sizeof send);
-        if (!agree(comm, op->call.peer, send, comm->rank, op->call)) return FAILED;
+        struct header header;
+        memcpy(&header, ring->data + (position & (capacity - 1)), sizeof header);
+        if (!agree(comm, op->call.peer, header.call, comm->rank, op->call)) return FAILED;
+        if (header.address) {
+            /* The header stays in the ring meanwhile, which keeps the sender waiting. */
+            const size_t size = smaller(op->total - op->done, direct_stride(comm));
+            const enum progress progress = peer_memory_read(
+                comm, op->call.peer, op->recv + op->done, header.address + op->done, size);
+            if (progress != MOVED || (op->done += size) < op->total) return progress;
+        }
         position += CACHE_LINE;
         op->posted = true;
     }

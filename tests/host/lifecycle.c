@@ -148,15 +148,31 @@ TEST(disagreement_fails_every_rank) {
     on_ranks(3, wait_in_a_circle);
 }
 
+static _Atomic unsigned inspections;
+
+static ncclResult_t count_inspection(double waited UNUSED) {
+    inspections++;
+    return ncclSuccess;
+}
+
+/* Long enough for each of three waiting ranks to look for a deadlock several times. */
+static void dawdle(void) {
+    for (const unsigned start = inspections; inspections - start < 18;) pause_microseconds(1000);
+}
+
 static void pass_on_slowly(struct rank *self) {
     int value = 7;
     if (self->rank) OK(ncclRecv(&value, 1, ncclInt32, self->rank - 1, self->comm, NULL));
-    if (self->rank % 2 == 0) pause_microseconds(300000);
+    if (self->rank % 2 == 0) dawdle();
     if (self->rank < 3) OK(ncclSend(&value, 1, ncclInt32, self->rank + 1, self->comm, NULL));
     check_all_reduce(self->comm);
 }
 
-TEST(a_slow_rank_is_no_deadlock) { on_ranks(4, pass_on_slowly); }
+TEST(a_slow_rank_is_no_deadlock) {
+    nccl4pyHostSetWaitHook(count_inspection);
+    on_ranks(4, pass_on_slowly);
+    nccl4pyHostSetWaitHook(NULL);
+}
 
 static ncclComm_t pair[2];
 

@@ -82,6 +82,41 @@ TEST(an_ended_group_fails_only_the_unfinished) {
     nccl4pyHostSetWaitHook(NULL);
 }
 
+static _Thread_local bool holds;
+
+/* The sender gives up and reuses its buffer while the receiver is held inside its call. */
+static ncclResult_t let_the_sender_give_up(double waited UNUSED) {
+    if (holds) {
+        holds = false;
+        meet();
+        meet();
+    }
+    return verdict;
+}
+
+static void reuse_a_buffer(struct rank *self) {
+    char *buffer = calloc(1, DIRECT_BYTES);
+    if (self->rank == 0) {
+        meet();
+        verdict = ncclTimeout;
+        CHECK(ncclSend(buffer, DIRECT_BYTES, ncclInt8, 1, self->comm, NULL) == ncclTimeout);
+        memset(buffer, 1, DIRECT_BYTES);
+        meet();
+    } else {
+        holds = true;
+        FAILS(ncclRecv(buffer, DIRECT_BYTES, ncclInt8, 0, self->comm, NULL), ncclRemoteError,
+              "timed out on rank 0");
+    }
+    meet();
+    free(buffer);
+}
+
+TEST(a_receive_fails_if_its_sender_has_given_up) {
+    nccl4pyHostSetWaitHook(let_the_sender_give_up);
+    on_ranks(2, reuse_a_buffer);
+    nccl4pyHostSetWaitHook(NULL);
+}
+
 /* Each rank tries again as soon as it is told. */
 static void dispute_then_agree(struct rank *self) {
     ncclComm_t child;

@@ -162,6 +162,43 @@ TEST(random_calls_on_1_to_8_ranks) {
 
 TEST(random_calls_on_64_ranks) { on_ranks(MAX_RANKS, make_random_calls); }
 
+static void make_large_calls(struct rank *self) {
+    check_all_reduce(self->comm);
+    for (enum call call = 0; call < CALLS; call++) {
+        const bool has_blocks = call >= REDUCE_SCATTER && call != BROADCAST && call != SHIFT;
+        for (int in_place = 0; in_place < 2; in_place++) {
+            struct trial t = {.call = call, .rank = self->rank, .nranks = self->nranks, .root = 1};
+            t.count = DIRECT_BYTES / sizeof *t.send / (has_blocks ? (size_t)t.nranks : 1) + 1001;
+            t.in_place = in_place;
+            t.salt = (uint32_t)in_place;
+            lay_out(&t);
+            issue(&t, self->comm);
+            verify(&t);
+        }
+    }
+}
+
+TEST(large_calls_with_and_without_reading_peers) {
+    on_ranks(2, make_large_calls);
+    on_ranks(3, make_large_calls);
+    setenv("NCCL_P2P_DISABLE", "1", true);
+    on_ranks(3, make_large_calls);
+    unsetenv("NCCL_P2P_DISABLE");
+}
+
+static void exchange_in_place(struct rank *self) {
+    const size_t count = DIRECT_BYTES / sizeof(int), half = count / 2;
+    int *values = malloc(DIRECT_BYTES);
+    check_all_reduce(self->comm);
+    for (size_t i = 0; i < count; i++) values[i] = 2 * (int)i + self->rank;
+    OK(ncclAlltoAll(values, values, half, ncclInt32, self->comm, NULL));
+    for (size_t i = 0; i < count; i++)
+        CHECK(values[i] == (int)(2 * (i % half + half * (size_t)self->rank) + i / half));
+    free(values);
+}
+
+TEST(no_peer_reads_a_buffer_that_is_being_overwritten) { on_ranks(2, exchange_in_place); }
+
 TEST(one_thread_drives_several_ranks) {
     enum { RANKS = 6 };
     ncclComm_t comms[RANKS];
