@@ -9,32 +9,35 @@ import numpy as np
 import pytest
 
 import nccl.core as nc
+from host.watching import await_naps, await_segment, release
 from nccl.bindings import NCCLError, Result
 from support.checks import assert_works
-from support.ranks import rank_scripts, run_rank_scripts, run_ranks, run_threads
+from support.ranks import rank_scripts, run_ranks, run_threads
 from support.scripts import finish, read_line
 
 pytestmark = pytest.mark.host
 
 JOIN = "comm = nc.Communicator.init(nranks, rank, unique_id); data = mem.zeros(300_000)\n"
-IDLE = "print('ready'); time.sleep(90)\n"
+IDLE = "print('ready'); sys.stdin.read()\n"
+PAUSE = "sys.stdin.readline()\n"
 
 
-def failing(statement: str) -> str:
+def failing(statement: str, warm_up: str = "pass") -> str:
     """Source that runs `statement`, and prints when and how it failed."""
     return (
         "from nccl.bindings import NCCLError\n"
         "try:\n"
-        f"    print('ready'); {statement}\n"
+        f"    {warm_up}; print('ready'); {statement}\n"
         "except NCCLError as error:\n"
         "    print(time.monotonic(), error.status, repr(str(error)))\n"
     )
 
 
+def await_ready(processes):
+    assert [read_line(process) for process in processes] == ["ready"] * len(processes)
+
+
 def kill_and_check(processes, victim, waiting):
-    for process in processes:
-        assert read_line(process) == "ready"
-    time.sleep(0.2)
     killed_at = time.monotonic()
     processes[victim].kill()
     for rank in waiting:
@@ -44,39 +47,49 @@ def kill_and_check(processes, victim, waiting):
         assert 0 < float(when) - killed_at < 2
 
 
-@pytest.mark.parametrize(
-    "statement",
-    [
-        "[comm.allreduce(data, data, nc.SUM) for _ in iter(int, 1)]",
-        pytest.param(
-            "[comm.split(rank // 3, rank).destroy() for _ in iter(int, 1)]",
-            marks=pytest.mark.needs("ncclCommSplit"),
-        ),
-    ],
-    ids=["allreduce", "split"],
-)
-def test_kill_in_the_middle_of_work(statement):
-    with rank_scripts(*[JOIN + failing(statement)] * 3) as processes:
+def kill_during_waits(processes, victim, waiting):
+    await_ready(processes)
+    for rank in waiting:
+        await_naps(processes[rank])
+    kill_and_check(processes, victim, waiting)
+
+
+WORK = {
+    "allreduce": "comm.allreduce(data, data, nc.SUM)",
+    "large allreduce": "comm.allreduce(large, large, nc.SUM)",
+    "split": "comm.split(0, rank).destroy()",
+}
+
+
+@pytest.mark.parametrize("work", WORK)
+def test_kill_in_the_middle_of_work(work):
+    source = JOIN + "large = mem.zeros(2_000_000)\n"
+    source += failing(f"[{WORK[work]} for _ in iter(int, 1)]", warm_up=WORK[work])
+    with rank_scripts(*[source] * 3) as processes:
+        await_ready(processes)
         kill_and_check(processes, victim=1, waiting=[0, 2])
 
 
 def test_kill_reaches_a_rank_that_waits_for_another():
     sources = [JOIN + failing(f"comm.recv(data, {peer})") for peer in (1, 2)]
     with rank_scripts(*sources, JOIN + IDLE) as processes:
-        kill_and_check(processes, victim=2, waiting=[0, 1])
+        kill_during_waits(processes, victim=2, waiting=[0, 1])
 
 
 def test_kill_is_noticed_while_a_third_rank_is_late():
     calling = JOIN + failing("comm.broadcast(data, data, 0)")
     with rank_scripts(calling, calling, JOIN + IDLE) as processes:
-        kill_and_check(processes, victim=1, waiting=[0])
+        kill_during_waits(processes, victim=1, waiting=[0])
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["first to arrive", "second"])
 def test_kill_during_init(victim):
-    joining = failing("time.sleep(rank / 20); nc.Communicator.init(nranks, rank, unique_id)")
+    joining = failing("sys.stdin.readline(); nc.Communicator.init(nranks, rank, unique_id)")
     with rank_scripts(joining, joining, nranks=3) as processes:
-        time.sleep(0.3)
+        await_ready(processes)
+        for process in processes:
+            release(process)
+            await_segment(process)
         kill_and_check(processes, victim, waiting=[1 - victim])
 
 
@@ -86,7 +99,7 @@ def test_survivors_shrink_and_go_on():
     survivor += "rest = comm.shrink([0], flag=nc.CommShrinkFlag.ABORT); comm.abort()\n"
     survivor += "assert_works(rest); print(rest.rank, rest.nranks)"
     with rank_scripts(JOIN + IDLE, survivor, survivor) as processes:
-        kill_and_check(processes, victim=0, waiting=[1, 2])
+        kill_during_waits(processes, victim=0, waiting=[1, 2])
         assert [read_line(process) for process in processes[1:]] == ["0 2", "1 2"]
 
 
@@ -95,7 +108,7 @@ def test_asynchronous_state_tells_a_kill_from_an_exit():
     with rank_scripts(watcher, JOIN, JOIN + IDLE) as (watching, exiting, killed):
 
         def state():
-            print(file=watching.stdin, flush=True)
+            release(watching)
             return int(read_line(watching))
 
         read_line(killed)
@@ -107,24 +120,30 @@ def test_asynchronous_state_tells_a_kill_from_an_exit():
 
 
 def test_stopped_rank_is_only_slow():
-    source = JOIN + "print('ready'); sys.stdin.readline(); assert_works(comm)"
+    source = JOIN + "print('ready')\n" + PAUSE + "assert_works(comm)"
     with rank_scripts(source, source) as processes:
-        assert [read_line(process) for process in processes] == ["ready"] * 2
+        await_ready(processes)
         processes[1].send_signal(signal.SIGSTOP)
         for process in processes:
-            print(file=process.stdin, flush=True)
-        time.sleep(0.4)
+            release(process)
+        await_naps(processes[0], 8)
         processes[1].send_signal(signal.SIGCONT)
         for process in processes:
             finish(process)
 
 
 def test_rank_that_vanishes_after_its_last_call_fails_nobody():
-    source = JOIN + "import os; comm.allreduce(data, data, nc.SUM)\n"
-    source += "if rank == 2: os._exit(0)\n"
-    source += "time.sleep(0.2 * rank); (comm.send if rank else comm.recv)(data, 1 - rank)\n"
-    source += "comm.synchronize(); comm.destroy()"
-    run_rank_scripts(*[source] * 3)
+    start, end = JOIN + "comm.allreduce(data, data, nc.SUM)\n", "comm.synchronize(); comm.destroy()"
+    with rank_scripts(
+        start + "comm.recv(data, 1)\n" + end,
+        start + PAUSE + "comm.send(data, 0)\n" + end,
+        start + "import os; os._exit(0)",
+    ) as (receiver, sender, vanishing):
+        finish(vanishing)
+        await_naps(receiver, 4)
+        release(sender)
+        finish(sender)
+        finish(receiver)
 
 
 def test_forked_child_does_not_keep_a_dead_rank_alive():
@@ -134,10 +153,10 @@ def test_forked_child_does_not_keep_a_dead_rank_alive():
         "    assert 'memfd:nccl4py' not in open('/proc/self/maps').read()\n"
         "    assert_works(nc.Communicator.init(1, 0, nc.get_unique_id()))\n"
         "    print('ready'); sys.stdin.read(); os._exit(0)\n"
-        "time.sleep(90)"
+        "signal.pause()"
     )
     with rank_scripts(JOIN + failing("comm.recv(data, 1)"), forking) as processes:
-        kill_and_check(processes, victim=1, waiting=[0])
+        kill_during_waits(processes, victim=1, waiting=[0])
 
 
 def test_nothing_is_left_when_every_rank_is_killed():
@@ -150,7 +169,7 @@ def test_nothing_is_left_when_every_rank_is_killed():
         return [sockets[name] for name in held if name in sockets], shared
 
     with rank_scripts(JOIN + IDLE, JOIN + IDLE) as processes:
-        assert [read_line(process) for process in processes] == ["ready"] * 2
+        await_ready(processes)
         (lifeline,), shared = traces(processes[0].pid)
     assert shared == ["/memfd:nccl4py (deleted)"]  # It has no name that could outlive the ranks.
     with open("/proc/net/unix") as table:

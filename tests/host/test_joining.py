@@ -4,12 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
 
 import nccl.core as nc
+from host.watching import await_naps, release
 from nccl.bindings import NCCLError, Result
 from support.checks import assert_works
 from support.ranks import rank_scripts, run_rank_scripts, run_ranks, run_threads
@@ -60,11 +60,7 @@ def test_more_than_64_ranks():
 def test_duplicate_rank_fails_everyone(ranks):
     unique_id = nc.get_unique_id()
 
-    def join(index):
-        time.sleep(0.05 * index)
-        return refusal(len(ranks), ranks[index], unique_id)
-
-    for message in run_threads(len(ranks), join):
+    for message in run_threads(len(ranks), lambda i: refusal(len(ranks), ranks[i], unique_id)):
         assert f"claim rank {ranks[1]}" in message
 
 
@@ -111,17 +107,17 @@ def test_another_user_gets_nothing_and_disturbs_nothing():
     second = f"""
         import array  # For recv_fds: the other user may be unable to read this Python's files.
         import os, socket, struct
+        from nccl._waiting import wait_until
         from nccl.bindings import NCCLError
 
         def meeting_point():
             name = "%016x%016x" % struct.unpack_from("2Q", bytes(unique_id), 32)
             name = f"nccl4py-{{name}}-host-0"
             with open("/proc/net/unix") as table:
-                return f"@{{name}}" in table.read() and f"\\0{{name}}"
+                listening = [row.split()[-1] for row in table if row.split()[3] == "00010000"]
+            return f"@{{name}}" in listening and f"\\0{{name}}"
 
-        while not meeting_point():
-            time.sleep(0.01)
-        time.sleep(0.05)
+        assert wait_until(meeting_point, 60)
         assert_works(nc.Communicator.init(1, 0, nc.get_unique_id()))  # Imports all that is needed.
         try:
             os.seteuid({NOBODY})
@@ -135,7 +131,7 @@ def test_another_user_gets_nothing_and_disturbs_nothing():
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as direct:
                 direct.connect(meeting_point())
                 try:
-                    direct.send(struct.pack("4i", 1, 2, os.getpid(), 0))  # Asks to be rank 1.
+                    direct.send(struct.pack("4i16x", 1, 2, os.getpid(), 0))  # Asks to be rank 1.
                     print(socket.recv_fds(direct, 1024, 1)[:2] == (b"", []))
                 except ConnectionError:
                     print(True)
@@ -254,14 +250,38 @@ def test_waiting_rank_sleeps():
     source = """
         comm = nc.Communicator.init(nranks, rank, unique_id)
         assert_works(comm)
-        start = time.thread_time()
-        time.sleep(rank)
+        print("ready")
+        start, busy = time.monotonic(), time.thread_time()
+        if rank:
+            sys.stdin.readline()
         assert_works(comm)
-        print(time.thread_time() - start)
+        print((time.thread_time() - busy) / (time.monotonic() - start))
     """
-    with rank_scripts(source, source) as processes:
-        assert float(read_line(processes[0])) < 0.5  # Of the second that it waited.
-        finish(processes[1])
+    with rank_scripts(source, source) as (waiting, late):
+        read_line(waiting)
+        await_naps(waiting, 8)
+        release(late)
+        assert float(read_line(waiting)) < 0.2
+        finish(late)
+
+
+def test_large_calls_when_one_rank_cannot_read_its_peers():
+    source = """
+        import os
+        import numpy as np
+
+        os.environ["NCCL_P2P_DISABLE"] = str(rank)
+        comm = nc.Communicator.init(nranks, rank, unique_id)
+        assert_works(comm)
+        own, got = np.arange(2.0**19) + rank, np.zeros(2**19)
+        with nc.group():
+            comm.send(own, 1 - rank)
+            comm.recv(got, 1 - rank)
+        assert (got - own == 1 - 2 * rank).all()
+        comm.allreduce(own, own, nc.SUM)
+        assert (own == 2 * np.arange(2**19) + 1).all()
+    """
+    run_rank_scripts(source, source)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
