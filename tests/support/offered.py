@@ -32,7 +32,7 @@ def variables_in(folder: Path) -> set[str]:
             strings = (each.value for each in ast.walk(tree) if isinstance(each, ast.Constant))
             names.update(each for each in strings if isinstance(each, str))
         elif path.suffix in (".pyx", ".pxi") or path.match("host/*.[ch]"):
-            reads = r'(?:getenv\(|environ(?:\[|\.get\())"(\w+)"'
+            reads = r'(?:getenv\(|environment_number\(|environ(?:\[|\.get\())"(\w+)"'
             names.update(re.findall(reads, path.read_text(encoding="utf-8")))
     return {name for name in names if VARIABLE.fullmatch(name)}
 
