@@ -134,6 +134,18 @@ def test_an_endless_timeout_outlasts_the_default_one(monkeypatch):
 
 
 @pytest.mark.host
+def test_joining_sets_the_limit_on_calls_and_the_local_rank():
+    store = NoneStore()
+
+    def body(rank):
+        with from_store(store, rank, 2, timeout=60, call_timeout=7) as comm:
+            # Asked on one rank only, it would hang if it had to be worked out together.
+            return comm.timeout, rank and comm.local_rank
+
+    assert run_threads(2, body) == [(7, 0), (7, 1)]
+
+
+@pytest.mark.host
 def test_one_thread_makes_all_the_reads_and_ends():
     store = Watched(NoneStore())
     with pytest.raises(TimeoutError):
@@ -185,7 +197,9 @@ def test_rank_0_names_who_is_missing_when_another_s_time_runs_out():
 
 @pytest.mark.host
 @pytest.mark.parametrize("culprit", [0, 1])
-@pytest.mark.parametrize("mistake", [{"config": "fast"}, {"timeout": -1}], ids=str)
+@pytest.mark.parametrize(
+    "mistake", [{"config": "fast"}, {"timeout": -1}, {"call_timeout": 0}], ids=str
+)
 def test_a_failure_before_init_reaches_every_rank(culprit, mistake):
     store = NoneStore()
     errors = errors_of(3, lambda rank: from_store(store, rank, 3, **[{}, mistake][rank == culprit]))

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
+from nccl import _settings
 from nccl._cli._output import BROKEN_PIPE, Relay, reader_has_gone
 from nccl._launch.job import Job, check_size, describe_status
 
@@ -29,16 +30,25 @@ def launch(
     variables: Mapping[str, str] | None = None,
     label: bool = False,
     log_folder: str | None = None,
+    explain: bool = False,
 ) -> int:
-    """Run ``python ARGUMENTS`` once for each rank, and give the job's exit status."""
+    """Run ``python ARGUMENTS`` once for each rank, and give the job's exit status.
+
+    With `explain`, ranks leave dumps as the job fails, and we say what those show.
+    """
     check_size(nranks)
     relay = Relay(nranks, label, log_folder)
     environment = {**relay.variables, **os.environ, **(variables or {})}
+    dump_signal, started = _settings.dump_signal(), time.time()
     with (
         contextlib.closing(relay),
         _catching_signals() as signals,
         contextlib.closing(Job()) as job,
     ):
+        dumps = _settings.dump_folder() or os.path.join(job.folder, "dumps")
+        if explain:
+            environment["NCCL4PY_DUMP_DIR"] = dumps
+            environment["NCCL4PY_DUMP_SIGNAL"] = signal.Signals(dump_signal or signal.SIGTERM).name
         for rank in range(nranks):
             process = job.start(
                 [sys.executable, *python_arguments],
@@ -50,14 +60,18 @@ def launch(
             )
             relay.add(rank, process)
         relay.start()
-        status, failure = _supervise(job, relay, signals, grace)
+        status, failure = _supervise(job, relay, signals, grace, dump_signal)
+        report = [failure] if failure else []
+        if explain and status and os.path.isdir(dumps):
+            from nccl._cli.explain import explain_since  # Only now, as it loads NumPy.
+
+            report += explain_since(dumps, started)
     if relay.broken:
         raise relay.broken
     if status in (1, 120, BROKEN_PIPE) and reader_has_gone():
         return BROKEN_PIPE  # 1 and 120 are how Python ends when it cannot print.
-    if failure:
-        with contextlib.suppress(OSError):
-            sys.stderr.write(f"nccl4py: {failure}\n")
+    with contextlib.suppress(OSError):
+        sys.stderr.writelines(f"nccl4py: {line}\n" for line in report)
     return status
 
 
@@ -78,7 +92,7 @@ def _catching_signals() -> Iterator[queue.SimpleQueue[int]]:
 
 
 def _supervise(
-    job: Job, relay: Relay, signals: queue.SimpleQueue[int], grace: float
+    job: Job, relay: Relay, signals: queue.SimpleQueue[int], grace: float, dump_signal: int | None
 ) -> tuple[int, str]:
     """Wait for the ranks. Gives the exit status, and the failure to report if there is one."""
     failures: list[tuple[int, int]] = []
@@ -94,7 +108,10 @@ def _supervise(
         now = time.monotonic()
         if (failures or relay.broken) and not (plan or forced):
             soon = now + min(grace, _LAST_WORDS_SECONDS)
-            plan = [(soon, signal.SIGTERM), (soon + grace, signal.SIGKILL)]
+            if dump_signal and dump_signal != signal.SIGTERM:
+                plan.append((soon, dump_signal))
+                soon += min(grace, _LAST_WORDS_SECONDS)
+            plan += [(soon, signal.SIGTERM), (soon + grace, signal.SIGKILL)]
         if plan and now >= plan[0][0]:
             forced = True
             job.send(plan.pop(0)[1])

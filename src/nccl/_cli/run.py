@@ -54,4 +54,11 @@ def main(args: argparse.Namespace) -> int:
         args.usage_error(f"no such script: {program[0]}")
     _ranks.apply_share_gpu(args)
     command = ["-m" if args.module else "--", *program]
-    return launch(command, args.ranks, grace=args.grace, label=args.label, log_folder=args.log_dir)
+    return launch(
+        command,
+        args.ranks,
+        grace=args.grace,
+        label=args.label,
+        log_folder=args.log_dir,
+        explain=True,
+    )

@@ -8,7 +8,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, SupportsIndex, TypeVar
 
 from nccl import _backend, _runtime, _settings, _waiting
 from nccl._errors import NcclInvalid, PeerFailure, WrongType
@@ -81,7 +81,7 @@ def from_torch(maker: Maker[T], group: Any) -> T:
     return from_store(maker, store, dist.get_rank(group), dist.get_world_size(group))
 
 
-def from_store(maker: Maker[T], store: Any, rank: int, nranks: int) -> T:
+def from_store(maker: Maker[T], store: Any, rank: SupportsIndex, nranks: SupportsIndex) -> T:
     if not all(callable(getattr(store, name, None)) for name in ("set", "get")):
         raise NcclInvalid(
             f"store must have set(key, value) and get(key), which {type(store).__name__} lacks"

@@ -13,7 +13,6 @@ from nccl.bindings._internal import symbols
 from nccl.core._calls.records import CallRecord
 from nccl.core._device_api import unsupported_method
 from nccl.core._lifecycle.steps import Destroy, Step
-from nccl.core._methods.creation import Creation
 from nccl.core._methods.everyday import Everyday
 from nccl.core._methods.properties import Properties
 from nccl.core._methods.registration import Registration
@@ -47,7 +46,7 @@ defer(
 )
 
 
-class Communicator(Everyday, Creation, Bootstrap, Registration, Properties):
+class Communicator(Everyday, Bootstrap, Registration, Properties):
     """A group of ranks that communicate. Make one with `from_env`, `init` or their kin.
 
     `Communicator(ptr)` wraps an existing `ncclComm_t`, and `Communicator()` is null. A `with`

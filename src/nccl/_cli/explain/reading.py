@@ -1,0 +1,147 @@
+"""Reducing each dump, as it is read, to the little that an explanation needs."""
+
+from __future__ import annotations
+
+import collections
+import operator
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from nccl import _dumps
+from nccl._errors import NcclInvalid
+from nccl.core._calls.records import CallRecord
+
+#: A collective's number, and what all ranks must agree on.
+Signature = tuple[Any, ...]
+SIGNATURE = ("collective", "kind", "count", "dtype", "op", "root")
+#: A rank is certainly held up in such a call. Of one that is "queued", nobody may have looked.
+HELD = ("in library", "failed")
+# A rank can finish these only if every rank has begun them.
+_MEETINGS = ("allreduce", "allgather", "reduce_scatter", "alltoall", "allreduce_with_bias", "split")
+
+Process = tuple[str, int]
+
+
+def partial_record(**known: Any) -> CallRecord:
+    return CallRecord._make(map(known.get, CallRecord._fields))
+
+
+@dataclass
+class Member:
+    """One rank of one communicator."""
+
+    process: Process
+    time: float
+    rank: int
+    error: str
+    begun: int  # collectives
+    #: Of its last collectives. Ranks that agree share one tuple.
+    signatures: tuple[Signature, ...]
+    last: CallRecord | None
+    #: The first collective that it is held up in.
+    held_in: CallRecord | None
+    #: The last collective that it is known to have finished, and the last such meeting.
+    finished: int
+    met: int
+    #: The last unfinished call of each kind and peer, among those that are not collectives.
+    others: dict[tuple[str, int | None], CallRecord]
+    #: How many such calls it has ever made, if the history goes back that far.
+    totals: collections.Counter[tuple[str, int | None]] | None
+
+    def collective(self, number: int) -> CallRecord | None:
+        for known in (self.held_in, self.last):  # These have the program's line too.
+            if known and known.collective == number:
+                return known
+        index = number - self.signatures[0][0] if self.signatures else -1
+        if not 0 <= index < len(self.signatures):
+            return None
+        return partial_record(**dict(zip(SIGNATURE, self.signatures[index], strict=True)))
+
+
+@dataclass
+class Communicator:
+    name: str
+    nranks: int
+    members: dict[int, Member] = field(default_factory=dict)
+
+
+@dataclass
+class Job:
+    communicators: dict[str, Communicator] = field(default_factory=dict)
+    times: list[float] = field(default_factory=list)
+    complaints: list[str] = field(default_factory=list)
+
+
+def read_folder(folder: str, since: float = 0) -> Job:
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise NcclInvalid(f"{folder} must be a folder of dumps: {error.strerror}") from None
+    job, shared = Job(), {}
+    for name in names:
+        path = os.path.join(folder, name)
+        try:
+            if name.endswith(".partial"):
+                raise _dumps.UnreadableDump(f"{path} is cut off: its rank ended as it wrote.")
+            if not (name.endswith(_dumps.SUFFIX) and os.path.isfile(path)):
+                raise _dumps.UnreadableDump(f"{path} is not a dump, and is passed over.")
+            if (dump := _dumps.read(path))["time"] >= since:
+                _add(job, dump, shared)
+        except (_dumps.UnreadableDump, OSError) as error:
+            job.complaints.append(str(error))
+        except (LookupError, TypeError, ValueError, RecursionError):
+            job.complaints.append(f"{path} is damaged: copy it again.")
+    return job
+
+
+def _add(job: Job, dump: _dumps.Dump, shared: dict[Any, Any]) -> None:
+    # One whose rank is not known yet shows as a call of its parent's.
+    entries = [each for each in dump["communicators"] if 0 <= each["rank"] < each["nranks"]]
+    for entry, member in [(each, _member(dump, each, shared)) for each in entries]:
+        new = Communicator(str(entry["name"]), operator.index(entry["nranks"]))
+        members = job.communicators.setdefault(entry["id"], new).members
+        if member.rank not in members or members[member.rank].time < member.time:
+            members[member.rank] = member
+    job.times.append(float(dump["time"]))
+
+
+def _member(dump: _dumps.Dump, entry: _dumps.Communicator, shared: dict[Any, Any]) -> Member:
+    def columns(*names: str) -> Any:
+        return operator.itemgetter(*map(dump["fields"].index, names))
+
+    number, kind, progress = map(columns, ("collective", "kind", "progress"))
+    whole, kind_and_peer = columns(*CallRecord._fields), columns("kind", "peer")
+    calls = entry["calls"]
+    collectives = list(filter(number, calls))
+    others = [call for call in calls if not number(call)] if len(calls) > len(collectives) else []
+    signatures = tuple(map(columns(*SIGNATURE), collectives))
+
+    held_in, finished, met = None, 0, 0
+    for call in reversed(collectives):
+        if progress(call) in HELD:
+            held_in = call
+        elif progress(call) == "finished":
+            finished = finished or number(call)
+            if kind(call) in _MEETINGS:
+                met = number(call)
+                break
+    complete = not calls or columns("sequence")(calls[0]) == 1
+    return Member(
+        process=(str(dump["host"]), dump["pid"]),
+        time=float(dump["time"]),
+        rank=operator.index(entry["rank"]),
+        error=str(entry["error"]),
+        begun=operator.index(entry["collectives"]),
+        signatures=shared.setdefault(signatures, signatures),
+        last=CallRecord(*whole(collectives[-1])) if collectives else None,
+        held_in=CallRecord(*whole(held_in)) if held_in else None,
+        finished=finished,
+        met=met,
+        others={
+            key: CallRecord(*whole(call))
+            for key, call in dict(zip(map(kind_and_peer, others), others, strict=True)).items()
+            if progress(call) in (*HELD, "queued")
+        },
+        totals=collections.Counter(map(kind_and_peer, others)) if complete else None,
+    )

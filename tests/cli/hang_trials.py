@@ -1,0 +1,212 @@
+"""Seeded jobs of four ranks, in which one is stalled, killed or made to differ at a random call.
+
+    python tests/cli/hang_trials.py --trials 200
+
+Each job must end by itself with no wrong result, and `nccl run` must name that rank and call. As
+many healthy jobs must end in silence. On a GPU the ranks share it, and need torch.
+
+The jobs run under the real `run`, except that its ranks are forked, to save their imports.
+"""
+
+import argparse
+import collections
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+import nccl._cli.explain
+import nccl._cli.run
+import nccl._launch.rendezvous
+import nccl.core
+from nccl._launch.job import Job
+
+RANKS, CALLS = 4, 24
+MEETINGS = ("allreduce", "allgather", "reduce_scatter", "alltoall")
+ROOTED = ("broadcast", "reduce")
+FAULTS = ("stalled", "killed", "differs")
+WRONG = "WRONG RESULT"
+
+
+class Call(NamedTuple):
+    kind: str
+    count: int
+    dtype: str
+    op: str
+    root: int
+
+
+class Trial:
+    """A job's calls and its fault, all of which follow from the seed."""
+
+    def __init__(self, seed, faulty, on_gpu):
+        draw = random.Random(seed)
+        self.seed, self.on_gpu = seed, on_gpu
+        kinds = ["allreduce", *draw.choices(MEETINGS + ROOTED, k=CALLS - 2), "allreduce"]
+        self.calls = [
+            Call(
+                kind,
+                draw.choice((1, 37, 4096, 50_000)),
+                draw.choice(("float32", "int64")),
+                "SUM",
+                root,
+            )
+            for kind, root in zip(kinds, draw.choices(range(RANKS), k=CALLS), strict=True)
+        ]
+        self.fault = FAULTS[seed % len(FAULTS)] if faulty else None
+        self.rank, self.number = draw.randrange(RANKS), draw.randint(2, CALLS)
+        # The host backend compares calls by itself. A GPU library does not.
+        self.checks = draw.random() < 0.5 or (on_gpu and self.fault == "differs")
+        # Otherwise the program goes straight on to read its result.
+        self.synchronizes = draw.random() < 0.5
+        call = self.calls[self.number - 1]
+        changes = [{"count": call.count + 1}, {"dtype": "int32"}]
+        changes += [{"kind": "allgather" if call.kind == "allreduce" else "allreduce"}]
+        changes += [{"op": "MAX"}] * ("reduce" in call.kind)
+        changes += [{"root": (call.root + 1) % RANKS}] * (call.kind in ROOTED)
+        self.odd_call = call._replace(**draw.choice(changes))
+
+    def __str__(self):
+        what = f"rank {self.rank} {self.fault} at call {self.number}" if self.fault else "healthy"
+        return f"seed {self.seed} ({what}, check {'on' if self.checks else 'off'})"
+
+    def be_rank(self, limit):
+        config = nccl.core.NCCLConfig(comm_name="trial")
+        with nccl.core.Communicator.from_env(config=config, timeout=100) as comm:
+            for number, call in enumerate(self.calls, 1):
+                fault = self.fault if (comm.rank, number) == (self.rank, self.number) else None
+                if fault == "stalled":
+                    threading.Event().wait()
+                elif fault == "killed":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                self.make(comm, number, self.odd_call if fault else call)
+                comm.timeout = limit  # The first call also waits for the slowest to start.
+
+    def make(self, comm, number, call):
+        kind, count, dtype, op, root = call
+        rank, size = comm.rank, count * (RANKS if kind in ("reduce_scatter", "alltoall") else 1)
+        inputs = np.array([np.arange(size) % 101 + number * (r + 1) for r in range(RANKS)], dtype)
+        mine = slice(rank * count, (rank + 1) * count)
+        right = {
+            "allgather": inputs.ravel(),
+            "reduce_scatter": inputs.sum(0)[mine],
+            "alltoall": inputs[:, mine].ravel(),
+            "broadcast": inputs[root],
+        }.get(kind, inputs.sum(0))
+        buffers = [inputs[rank], np.zeros(right.size, dtype)]
+        if self.on_gpu:
+            buffers = [sys.modules["torch"].from_numpy(each).cuda() for each in buffers]
+        more = [getattr(nccl.core, op)] * ("reduce" in kind) + [root] * (kind in ROOTED)
+        getattr(comm, kind)(*buffers, *more)
+        if self.synchronizes:
+            comm.synchronize()
+        result = buffers[1].cpu().numpy() if self.on_gpu else buffers[1]
+        if (kind != "reduce" or rank == root) and not np.array_equal(result, right):
+            print(f"{WRONG} on rank {rank} in call {number}", file=sys.stderr, flush=True)
+
+    def run(self, limit, log):
+        """In a process of its own: be the launcher."""
+
+        def start(job, command, env, **_):
+            def main():
+                for number in (signal.SIGTERM, signal.SIGCHLD):
+                    signal.signal(number, signal.SIG_DFL)
+                os.environ.update(env)
+                try:
+                    self.be_rank(limit)
+                except Exception:
+                    sys.stderr.write(traceback.format_exc())
+                    sys.stderr.flush()
+                else:
+                    os._exit(0)
+
+            job.fork(main)
+            return SimpleNamespace(stdout=None, stderr=None)
+
+        Job.start = start
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+        os.environ["NCCL4PY_CHECK"] = str(int(self.checks))
+        sys.exit(nccl._cli.main(["run", "-n", str(RANKS), "--share-gpu", __file__]))
+
+    def verdict(self, status, output):
+        """What became of it, starting with "ok" if that is right."""
+        if WRONG in output:
+            return "a wrong result"
+        if not self.fault:
+            return "a false alarm" if status or "Traceback" in output else "ok: healthy, and silent"
+        found = re.search(r'^nccl4py: call (\d+) on "trial": (.*)', output, re.MULTILINE)
+        blame = {"stalled": "stopped after", "killed": "left no dump", "differs": "calls"}
+        if not (status and found and f"; rank {self.rank} {blame[self.fault]}" in found[2]):
+            return "the rank was not named"
+        if int(found[1]) == self.number:
+            return f"ok: {self.fault}, rank and call named"
+        # A killed rank leaves no history, and on a GPU its peers can finish a rooted call without
+        # it, or lack what it had yet to send. Only the calls that need every rank place it.
+        meetings = [n for n, call in enumerate(self.calls, 1) if call.kind in MEETINGS]
+        before = max(n for n in meetings if n < self.number)
+        after = min(n for n in meetings if n >= self.number)
+        if self.fault == "killed" and self.on_gpu and before <= int(found[1]) <= after:
+            return "ok: killed, rank named, and the neighbouring call in which the others wait"
+        return "the call was not named"
+
+
+def outcomes(trials, at_once, limit, folder):
+    """Each trial with its verdict and its output, as they end."""
+    waiting, running = list(trials), {}
+    while waiting or running:
+        while waiting and len(running) < at_once:
+            trial, log = waiting.pop(0), Path(folder, f"{len(waiting)}.log")
+            job = multiprocessing.get_context("fork").Process(target=trial.run, args=(limit, log))
+            job.start()
+            running[job] = trial, log, time.monotonic() + 60 + 4 * limit
+        multiprocessing.connection.wait([job.sentinel for job in running], 0.1)
+        for job, (trial, log, deadline) in list(running.items()):
+            if (hung := job.is_alive()) and time.monotonic() < deadline:
+                continue
+            job.kill()
+            job.join()
+            del running[job]
+            output = log.read_text(errors="replace")
+            yield trial, "it hung" if hung else trial.verdict(job.exitcode, output), output
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--trials", type=int, default=20, help="faulty ones, and as many healthy")
+    parser.add_argument("--seed", type=int, default=0, help="of the first")
+    parser.add_argument("--at-once", type=int, default=max(3, os.cpu_count() // 3))
+    parser.add_argument("--limit", type=float, help="seconds for a call (3, or 5 on a GPU)")
+    args = parser.parse_args()
+    # Asked elsewhere, since a process that has touched a GPU cannot fork.
+    ask = "from nccl import _backend; print(int(_backend.get().on_gpu))"
+    on_gpu = bool(int(subprocess.check_output([sys.executable, "-c", ask]).split()[-1]))
+    if on_gpu:
+        importlib.import_module("torch")
+    seeds = range(args.seed, args.seed + args.trials)
+    trials = [Trial(seed, faulty, on_gpu) for seed in seeds for faulty in (True, False)]
+    tally, limit = collections.Counter(), args.limit or (5 if on_gpu else 3)
+    with tempfile.TemporaryDirectory() as folder:
+        for trial, verdict, output in outcomes(trials, args.at_once, limit, folder):
+            tally[verdict] += 1
+            if not verdict.startswith("ok"):
+                print(f"{trial}: {verdict}\n{output}", flush=True)
+    print("\n".join(f"{count:4} {verdict}" for verdict, count in sorted(tally.items())))
+    return any(not verdict.startswith("ok") for verdict in tally)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,241 @@
+"""`python -m nccl explain` on made-up dumps, and `run` on real ones."""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from nccl import _dumps
+from nccl._cli import main
+from nccl.core import CallRecord
+from support.launchers import NCCL4PY, launch, require_modules, run, write_script
+from support.machine import on_gpu
+
+pytestmark = pytest.mark.thread_unsafe(reason="captures output")
+
+
+def collective(number, progress="finished", kind="allreduce", count=4096, **more):
+    call = CallRecord(number, number, kind, count, "bfloat16", None, None, None, progress, None)
+    return call._replace(**more)
+
+
+def history(begun, last="finished", rest="finished", **more):
+    """The end of so many all-reduces, of which the last has its own progress and fields."""
+    calls = [collective(n, rest) for n in range(max(1, begun - 9), begun)]
+    return [*calls, collective(begun, last, **more)] if begun else []
+
+
+def transfer(sequence, kind, peer, progress="failed", count=8):
+    return CallRecord(sequence, None, kind, count, "int8", None, None, peer, progress, None)
+
+
+def entry(rank, nranks, calls, name="tp", error=""):
+    begun = max((call.collective or 0 for call in calls), default=0)
+    place = {"id": f"id of {name}", "name": name, "rank": rank, "nranks": nranks, "state": "ready"}
+    return place | {"error": error, "collectives": begun, "calls": calls}
+
+
+def dump_text(pid, entries, time=1e9):
+    head = {"format": _dumps.FORMAT, "version": 1, "host": "node", "pid": pid, "time": time}
+    rest = {"reason": "timeout", "fields": CallRecord._fields, "communicators": entries}
+    return json.dumps(head | rest)
+
+
+@pytest.fixture
+def explain(tmp_path, capsys):
+    """The lines for processes, each a history in "tp", a list of entries, or None for no dump."""
+
+    def explain(*processes):
+        for rank, each in enumerate(processes):
+            if each is not None:
+                whole = each and isinstance(each[0], dict)
+                entries = each if whole else [entry(rank, len(processes), each)]
+                (tmp_path / f"nccl4py-node-{rank}.json").write_text(dump_text(100 + rank, entries))
+        assert main(["explain", str(tmp_path)]) == 0
+        return capsys.readouterr().out.splitlines()
+
+    return explain
+
+
+def test_a_rank_that_has_stopped(explain):
+    assert explain(*[history(1042, "failed")] * 7, history(1041)) == [
+        'call 1,042 on "tp": ranks 0-6 wait in allreduce of 4,096 bfloat16; '
+        "rank 7 stopped after call 1,041 (pid 107 on node)."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("histories", "words"),
+    [
+        pytest.param(
+            [history(5, "failed"), None, history(5, "in library"), None],
+            "call 5 .*ranks 0, 2 wait.*; ranks 1, 3 left no dump",
+            id="no dump",
+        ),
+        pytest.param(
+            [history(4, "failed"), history(5, "failed"), None],
+            "call 5 .*rank 1 waits.*rank 0 got no further than call 4.*rank 2 left no dump",
+            id="a survivor fails a call early",
+        ),
+        pytest.param(
+            [history(9, "queued", "queued"), history(6, "queued", "queued")],
+            "call 7 .*rank 0 waits in allreduce.*rank 1 stopped after call 6",
+            id="a GPU with no timeout",
+        ),
+        pytest.param(
+            [history(5000, "queued", "queued"), history(6)],
+            "call 7 .*rank 0 waits in a call that its history has lost; rank 1 stopped",
+            id="beyond the history",
+        ),
+        pytest.param(
+            [history(1, "failed"), []], "call 1 .*rank 1 made no collective", id="the first call"
+        ),
+        pytest.param(
+            [history(3, "failed", where="a.py:9"), history(2, where="a.py:7")],
+            r"wait.* at a\.py:9; rank 1 stopped after call 2 at a\.py:7",
+            id="lines",
+        ),
+        pytest.param(
+            [
+                [entry(r, 2, history(3, "failed"), error=e)]
+                for r, e in enumerate(("X", "TimeoutError"))
+            ],
+            "call 3 .*ranks 0, 1 wait.*no rank is missing; rank 1 got TimeoutError",
+            id="all are there",
+        ),
+        pytest.param(
+            [history(9, "failed"), [*history(6, count=7), collective(7)], history(9, "failed")],
+            'call 6 on "tp": the ranks differ: ranks 0, 2 call allreduce of 4,096 bfloat16; '
+            "rank 1 calls allreduce of 7 bfloat16.$",
+            id="an earlier difference",
+        ),
+        pytest.param(
+            [[entry(r, 2, history(3, "failed"), error="RanksDiffer: in\n layout")] for r in (0, 1)],
+            "^in layout$",
+            id="a difference that only the check sees",
+        ),
+        pytest.param(
+            [
+                [transfer(1, "send", 1), transfer(2, "recv", 2)],
+                [transfer(1, "recv", 0, "finished")],
+                [],
+            ],
+            "rank 0 waits in recv of 8 int8, peer 2; rank 2 did not make the matching call",
+            id="half a group is matched",
+        ),
+        pytest.param(
+            [[transfer(1, "send", 1)], [transfer(1, "recv", 0, count=9)]],
+            "rank 0 waits in send of 8 .*rank 1 waits in recv of 9 ",
+            id="a send and its receive differ",
+        ),
+        pytest.param(
+            [[transfer(1, "init", None)], None],
+            "rank 0 waits in init.*rank 1 left no dump",
+            id="init",
+        ),
+        pytest.param(
+            [history(9, "queued", "queued")] * 2,
+            "In 2 dumps, no rank is seen to wait",
+            id="healthy",
+        ),
+    ],
+)
+def test_one_line_says_what_happened(explain, histories, words):
+    (line,) = explain(*histories)
+    assert re.search(words, line)
+
+
+def test_ranks_that_wait_for_each_other_across_communicators(explain):
+    lines = explain(
+        [entry(0, 2, history(3, "failed")), entry(1, 2, history(7), "dp")],
+        [entry(1, 2, history(2)), entry(0, 2, history(8, "in library"), "dp")],
+    )
+    assert re.match('Ranks wait for each other on "(tp|dp)" and "(dp|tp)"', lines[0])
+    assert 'rank 1 waits instead in allreduce, call 8 on "dp"' in lines[1]
+    assert 'rank 1 waits instead in allreduce, call 3 on "tp"' in lines[2]
+
+
+def test_a_long_chain_of_waits_is_cut_to_its_cause(explain):
+    lines = explain(*([transfer(1, "recv", rank + 1)] for rank in range(99)), [])
+    assert "rank 98 waits in recv of 8 int8, peer 99; rank 99 did not make" in lines[0]
+    assert lines[6:] == ["There are 93 more such findings."]
+
+
+@pytest.mark.slow
+def test_ten_thousand_dumps(explain):
+    histories = [history(50, "failed")] * 10_000
+    histories[1234], histories[9000] = history(49), None
+    (line,) = explain(*histories)
+    assert "ranks 0-1233, 1235-8999, 9001-9999 wait" in line
+    assert re.search("rank 1234 stopped after call 49 .*; rank 9000 left no dump", line)
+
+
+GOOD = dump_text(1, [entry(0, 1, history(1))])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.json", GOOD[:-9], "is cut off"),
+        ("a.json.12.partial", GOOD, "is cut off"),
+        ("a.json", "[1]", "is not a dump"),
+        ("notes\x1b.txt", "", r"notes\x1b.txt is not a dump"),
+        ("a.json", GOOD.replace('"version": 1', '"version": 2'), "has format version 2"),
+        ("a.json", GOOD.replace('"calls"', '"other"'), "is damaged"),
+        ("a.json", GOOD.replace('"rank": 0', '"rank": "0"'), "is damaged"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named_and_the_rest_are_used(
+    tmp_path, capsys, name, text, words
+):
+    (tmp_path / name).write_text(text)
+    assert main(["explain", str(tmp_path)]) == 1
+    assert re.search(f"{re.escape(words)}.*\n.*there is no dump to read", capsys.readouterr().err)
+    (tmp_path / "good.json").write_text(GOOD)
+    assert main(["explain", str(tmp_path)]) == 0
+    assert "In 1 dump," in capsys.readouterr().out
+
+
+def test_what_is_not_a_folder(tmp_path, capsys):
+    assert main(["explain", str(tmp_path / "missing")]) == 1
+    assert "must be a folder of dumps: No such file" in capsys.readouterr().err
+
+
+STALL = """
+    import threading
+    import nccl.core as nccl
+
+    with nccl.Communicator.from_env(config=nccl.NCCLConfig(comm_name="tp")) as comm:
+        comm.barrier()
+        if comm.rank == 1:
+            threading.Event().wait()
+        comm.timeout = 1
+        comm.barrier()
+"""
+
+
+@pytest.mark.kernels
+def test_run_uses_the_user_s_folder_and_signal_and_no_older_dump(tmp_path):
+    folder = tmp_path / "dumps"
+    folder.mkdir()
+    (folder / "old.json").write_text(dump_text(1, [entry(0, 2, history(1, "failed"), "old")]))
+    variables = {"NCCL4PY_DUMP_DIR": folder, "NCCL4PY_DUMP_SIGNAL": "usr1"}
+    done = launch(*run(2), write_script(tmp_path, STALL), env=variables, status=1)
+    (line,) = re.findall("^nccl4py: (call .*)", done.stderr, re.MULTILINE)
+    assert re.match('call 2 on "tp": rank 0 waits .*; rank 1 stopped after call 1 ', line)
+    later = launch(*NCCL4PY, "explain", folder).stdout
+    assert line in later and "some may be of other jobs" in later
+    assert len(os.listdir(folder)) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.kernels
+def test_some_seeded_trials():
+    if on_gpu():
+        require_modules("torch")
+    done = launch(sys.executable, Path(__file__).with_name("hang_trials.py"), "--trials", 3)
+    for outcome in ("1 ok: stalled", "1 ok: killed", "1 ok: differs", "3 ok: healthy"):
+        assert outcome in done.stdout
