@@ -9,12 +9,12 @@
 
 /* How often a wait consults the hook and looks for dead peers. */
 static const double TICK_SECONDS = 0.05;
-/* How long a rank polls before it sleeps. */
-static const double POLL_SECONDS = 2e-3;
+/* How long a rank polls before it sleeps, and how long while a peer reads a large buffer. */
+static const double POLL_SECONDS = 200e-6, DIRECT_POLL_SECONDS = 2e-3;
 /* Yields this long go to other programs, which a sleeper would pre-empt. Once about one in
  * SLOW_YIELD_WEIGHT is so, the thread only sleeps for a while. */
-static const double SLOW_YIELD_SECONDS = 1e-3, NO_YIELD_SECONDS = 0.05;
-enum { SLOW_YIELD_WEIGHT = 16, MOST_YIELD_DEBT = 2 * SLOW_YIELD_WEIGHT };
+static const double SLOW_YIELD_SECONDS = 1e-3, NO_YIELD_SECONDS = 0.1;
+enum { SLOW_YIELD_WEIGHT = 64, MOST_YIELD_DEBT = 2 * SLOW_YIELD_WEIGHT };
 /* A thread can sleep on one futex only. When it awaits more, it takes naps within these bounds. */
 static const double SHORTEST_NAP = 20e-6, LONGEST_NAP = 2e-3;
 /* Looks between readings of the clock, while data moves or while polling. */
@@ -55,42 +55,46 @@ static bool advance_all(struct batch *batch) {
     return moved;
 }
 
-/* Whether a peer that may have work to do needs this core. Asking where the peers last were, and
- * not how many cores there are, is right under pinning and beside other programs too. */
-static bool is_in_the_way(const struct batch *batch) {
-    const struct track *track = batch->running;
-    const struct comm *comm = track->comm;
+/* Asking where the peers last were, and not how many cores there are, is right under pinning and
+ * beside other programs too. */
+static ranks_t peers_on_this_core(const struct comm *comm) {
     _Atomic int16_t *cpus = comm_shared(comm)->cpus;
     const int16_t cpu = (int16_t)(sched_getcpu() + 1);
+    ranks_t found = 0;
     if (cpus[comm->rank] != cpu) cpus[comm->rank] = cpu;
-    /* Those who have posted a collective's step are only waiting too. */
-    const ranks_t busy = track->collectives ? track->collectives->missing : comm_peers(comm);
-    FOR_EACH_RANK(peer, busy & ~comm_shared(comm)->departed)
-        if (cpus[peer] == cpu) return true;
-    return false;
+    FOR_EACH_RANK(peer, comm_peers(comm) & ~comm_shared(comm)->departed)
+        if (cpus[peer] == cpu) found |= only(peer);
+    return found;
 }
 
-static bool yield_core(void) {
-    static _Thread_local double not_before;
+/* Lets a moment pass between two looks. False if it is better to sleep. */
+static bool poll_once(const struct track *track, unsigned idle_looks) {
+    static _Thread_local double no_yield_before;
     static _Thread_local unsigned debt;
-    const double before = seconds_now();
-    if (before < not_before) return false;
+    if (!track->has_turn) return false;
+    const ranks_t neighbours = peers_on_this_core(track->comm);
+    const double before = neighbours ? seconds_now() : 0;
+    if (neighbours && before < no_yield_before) return false;
+    /* Those who have posted a collective's step are waiting too, and the rest may be about to. */
+    const bool brief = track->collectives && idle_looks < LOOKS_PER_READING;
+    if (!(brief ? neighbours & track->collectives->missing : neighbours)) {
+        relax();
+        return true;
+    }
     sched_yield();
     if (seconds_now() - before < SLOW_YIELD_SECONDS) {
         debt -= debt > 0;
     } else if ((debt += SLOW_YIELD_WEIGHT) > MOST_YIELD_DEBT) {
         debt = MOST_YIELD_DEBT;
-        not_before = before + NO_YIELD_SECONDS;
+        no_yield_before = before + NO_YIELD_SECONDS;
     }
     return true;
 }
 
-/* Lets a moment pass between two looks. False if it is better to sleep. */
-static bool poll_once(const struct batch *batch) {
-    if (!batch->running->has_turn) return false;
-    if (is_in_the_way(batch)) return yield_core();
-    relax();
-    return true;
+static double poll_seconds(const struct track *track) {
+    const struct op *op =
+        track->sending ? track->sends[lowest(track->sending)] : track->collectives;
+    return op && op->route == DIRECT ? DIRECT_POLL_SECONDS : POLL_SECONDS;
 }
 
 static void sleep_for_news(struct batch *batch, double now) {
@@ -149,7 +153,7 @@ static ncclResult_t run(struct batch *batch) {
             batch->idle_since = 0;
             batch->watching = false;
         } else {
-            polling = (idle_looks++ == 0 || polling) && poll_once(batch);
+            polling = (idle_looks++ == 0 || polling) && poll_once(batch->running, idle_looks);
         }
         if ((moved || polling) && looks % LOOKS_PER_READING) continue;
 
@@ -162,7 +166,7 @@ static ncclResult_t run(struct batch *batch) {
                                                    "goes on in the parent only.");
             batch->next_tick = seconds_now() + TICK_SECONDS;
         } else if (polling) {
-            polling = now - batch->idle_since < POLL_SECONDS;
+            polling = now - batch->idle_since < poll_seconds(batch->running);
         } else if (!moved) {
             sleep_for_news(batch, now);
         }
