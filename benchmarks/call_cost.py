@@ -183,7 +183,7 @@ def main() -> None:
         "--at-most",
         type=float,
         metavar="RATIO",
-        help="fail if a checked call on NumPy arrays adds more than RATIO times what nccl.bindings adds to the C loop",
+        help="fail if nccl.core adds more to the C loop than RATIO times what nccl.bindings adds",
     )
     parser.add_argument("--no-torch", action="store_true", help="torch is slow under valgrind")
     parser.add_argument("--plot", metavar="FILE", help="draw the calls, with matplotlib")

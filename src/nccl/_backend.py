@@ -36,6 +36,9 @@ class HostBackend:
         """An AMD GPU's architecture, such as gfx942; otherwise empty."""
         return ""
 
+    def select(self, device: int) -> None:
+        """Make `device` current for good, in a thread of our own."""
+
     def on_device(self, device: int, function: Callable[[], T]) -> T:
         """Call `function` with `device` current in this thread."""
         return function()
@@ -62,6 +65,11 @@ class GpuBackend(HostBackend):
 
     def architecture(self, device: int) -> str:
         return _runtime.architecture(device) if device != NO_DEVICE else ""
+
+    def select(self, device: int) -> None:
+        if device != NO_DEVICE and _runtime.available():
+            with suppress(_runtime.HIPError):  # the library's own error will say more
+                _runtime.set_device(device)
 
     def on_device(self, device: int, function: Callable[[], T]) -> T:
         previous = self.current_device()

@@ -75,10 +75,11 @@ def test_an_error_names_its_place_and_the_lost_peer(grouped):
 @pytest.mark.host
 def test_an_error_names_the_call_of_its_group(comm):
     values = np.ones(4)
-    with pytest.raises(nc.NCCLError, match="call 2 of its group's 3: reduce of 4"), nc.group():
+    with pytest.raises(nc.NCCLError, match="2 of its group's 2,002: reduce of 4"), nc.group():
         comm.broadcast(values, values, 0)
         comm.reduce(values, values, 99, 0)
-        comm.broadcast(values, values, 0)
+        for _ in range(2000):
+            comm.broadcast(values, values, 0)
 
 
 @pytest.mark.host
@@ -147,6 +148,21 @@ def test_only_a_failure_leaves_a_dump(tmp_path, ending, dumps):
     assert len(list(tmp_path.iterdir())) == dumps
     for dump in dumps_in(tmp_path):
         assert "ZeroDivisionError" in dump["communicators"][0]["error"]
+
+
+@pytest.mark.host
+def test_a_harmless_error_does_not_hide_a_later_failure(tmp_path):
+    source = """
+    import contextlib, numpy as np, nccl.core as nc
+    (comm, idle), values = nc.Communicator.init_all(2, call_timeout=0.01), np.ones(1)
+    for op in (99, nc.SUM):
+        with contextlib.suppress(nc.NCCLError):
+            comm.allreduce(values, values, op)
+    """
+    run_script(source, env={"NCCL4PY_DUMP_DIR": tmp_path})
+    (dump,) = dumps_in(tmp_path)
+    assert dump["reason"] == "timeout"
+    assert sorted(each["collectives"] for each in dump["communicators"]) == [0, 2]
 
 
 def test_a_dump_that_cannot_be_written_does_not_hide_the_failure(tmp_path):

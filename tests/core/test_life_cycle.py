@@ -1,9 +1,11 @@
 """The seams of a communicator's life: looking at it, tasks, forks, settings and scale."""
 
 import asyncio
+import contextlib
 import gc
 import sys
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -298,4 +300,64 @@ def test_a_handler_can_destroy_amid_a_split():
         with pytest.raises(LookupError):
             comm.split(0)
         assert not comm.is_valid
+    """)
+
+
+def test_a_grouped_init_that_the_library_refuses_raises_its_error():
+    with pytest.raises(nc.NCCLError), nc.group():
+        config = nc.NCCLConfig(blocking=7)
+        comms = [nc.Communicator.init(1, 0, nc.get_unique_id(), config) for _ in range(2)]
+    assert not any(comm.is_valid for comm in comms)
+
+
+def test_a_group_that_a_finished_task_opened_can_be_used(comm, mem):
+    async def start():
+        nc.group_start()
+
+    async def main(received):
+        await asyncio.create_task(start())
+        comm.broadcast(mem.full(1, 3), received, 0)
+        nc.group_end()
+
+    asyncio.run(main(received := mem.zeros(1)))
+    assert mem.list(received) == [3]
+
+
+@pytest.mark.host
+def test_a_timeout_does_not_keep_the_callers_arrays_alive():
+    comm, idle = nc.Communicator.init_all(2, call_timeout=0.01)
+
+    def step():
+        values = np.ones(1)
+        with contextlib.suppress(TimeoutError):
+            comm.allreduce(values, values, nc.SUM)
+        return weakref.ref(values)
+
+    alive = step()
+    gc.collect()
+    assert alive() is None and not comm.is_valid
+    idle.abort()
+
+
+@pytest.mark.host
+def test_real_interrupts_leave_no_group_open():
+    run_script("""
+        import random, signal, nccl.core as nc
+        from nccl.bindings._internal.native import group_depth
+
+        nc.group_start(), nc.group_end()
+        random.seed(0)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for trial in range(2000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-4))
+                while True:
+                    with nc.group():
+                        pass
+                    try:
+                        nc.group_start()
+                    finally:
+                        nc.group_end()
+            except KeyboardInterrupt:
+                assert not group_depth()
     """)

@@ -9,7 +9,7 @@ from support import real_rccl
 from support.checks import assert_works, refused
 from support.machine import on_gpu
 from support.ranks import rank_scripts, run_rank_scripts
-from support.scripts import finish, read_line
+from support.scripts import finish, read_line, run_script
 
 # HOLD makes the mock's kernels wait for a peer, as a GPU's do.
 JOIN = """
@@ -167,7 +167,6 @@ def test_a_dead_peer_ends_a_program_that_reads(gpu_library):
 
 def test_an_idle_program_is_left_alone():
     source = """
-import os
 reduce()
 comm.synchronize()
 comm.timeout = 0.3
@@ -214,3 +213,81 @@ assert {call.progress for call in comm.history()} == {"finished"}
     assert real_rccl.selected()
     with rank_scripts(CONNECT + source, CONNECT + IDLE) as (waiter, _):
         finish(waiter)
+
+
+TWO_RANKS = """
+import weakref, numpy as np, pytest, nccl.core as nc
+from nccl._waiting import wait_until
+from support import mock_hip
+a, b = comms = nc.Communicator.init_all(2, call_timeout=60)
+def array(device):
+    mock_hip.controls().hipSetDevice(device)
+    return mock_hip.MockArray(np.ones(3, np.float32))
+x, y = array(0), array(1)
+def reduce(x=x, op=nc.SUM):
+    with nc.group():
+        a.allreduce(x, x, op)
+        b.allreduce(y, y, nc.SUM)
+reduce()
+a.timeout = b.timeout = 0.5
+"""
+
+
+@pytest.mark.real_rccl
+def test_a_program_that_has_heard_of_one_failure_is_not_ended_for_its_twin():
+    source = """
+with mock_hip.kernels_held():
+    reduce()
+    with pytest.raises(TimeoutError):
+        a.synchronize()
+    assert not wait_until(lambda: not b.is_valid, 2.5)
+    with pytest.raises(TimeoutError):
+        b.synchronize()
+"""
+    run_script(TWO_RANKS + source)
+
+
+@pytest.mark.real_rccl
+def test_a_finalizer_that_blocks_does_not_make_finished_calls_late():
+    source = """
+import threading
+entered, temporary = threading.Event(), array(0)
+weakref.finalize(temporary, lambda: (entered.set(), threading.Event().wait()))
+with mock_hip.kernels_held():
+    reduce(temporary)
+    del temporary
+assert entered.wait(60)
+reduce()
+assert not wait_until(lambda: a.get_async_error() != nc.Result.Success, 1.5)
+"""
+    run_script(TWO_RANKS + source)
+
+
+@pytest.mark.real_rccl
+def test_a_harmless_error_does_not_end_the_watch():
+    source = """
+with pytest.raises(nc.NCCLError):
+    a.allreduce(x, x, 99)
+with mock_hip.kernels_held():
+    reduce()
+    assert wait_until(lambda: a.get_async_error() == nc.Result.Timeout, 60)
+    a.abort(), b.abort()
+"""
+    run_script(TWO_RANKS + source)
+
+
+@pytest.mark.real_rccl
+def test_a_multiplier_lives_until_its_kernel_has_run():
+    source = """
+a.timeout = b.timeout = None
+scalar = array(0)[:1]
+alive = weakref.ref(scalar)
+with mock_hip.kernels_held():
+    with a.create_pre_mul_sum(scalar) as op:
+        reduce(op=op)
+    del scalar
+    a.history()
+    assert alive() is not None
+assert wait_until(lambda: alive() is None, 60)
+"""
+    run_script(TWO_RANKS + source)

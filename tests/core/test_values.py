@@ -108,7 +108,7 @@ def test_version_without_a_library(tmp_path):
         ("revoke", "ncclCommRevoke"),
         ("suspend", "ncclCommSuspend"),
         ("windows", "ncclCommWindowRegister"),
-        ("signals", "ncclPutSignal"),
+        ("signals", "ncclSignal"),
         ("scalable_init", "ncclCommInitRankScalable"),
         ("simulation", "ncclGroupSimulateEnd"),
         ("allreduce_with_bias", "ncclAllReduceWithBias"),

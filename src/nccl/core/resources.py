@@ -200,6 +200,7 @@ class CustomRedOp(CommResource):
     ) -> None:
         super().__init__(comm)
         self._datatype = NcclDataType(datatype)
+        self._reads_memory = residence == bindings.ScalarResidence.Device
 
         def create(handle: int) -> None:
             self._code = bindings.red_op_create_pre_mul_sum(scalar_ptr, datatype, residence, handle)
@@ -211,7 +212,7 @@ class CustomRedOp(CommResource):
         self._link.custom_ops.pop(self._code, None)
         bindings.red_op_destroy(self._code, comm)
 
-    def _code_for(self, link: Link, element: Element) -> int:
+    def _code_for(self, link: Link, element: Element) -> tuple[int, object]:
         if not self.is_valid:
             raise Closed("op has been closed: make a new one with create_pre_mul_sum().")
         if link is not self._link:
@@ -221,7 +222,7 @@ class CustomRedOp(CommResource):
                 f"op was made for {self._datatype.name}, but sendbuf has the dtype {element.name}: "
                 "give create_pre_mul_sum() that datatype."
             )
-        return self._code
+        return self._code, self._memory if self._reads_memory else None
 
     @property
     def op(self) -> int:
@@ -236,7 +237,7 @@ class CustomRedOp(CommResource):
         return f"PreMulSum, dtype={self._datatype.name}, op={self._code}"
 
 
-def holding(resource: Any, memory: object) -> Any:
+def keeping(resource: Any, memory: object) -> Any:
     """`resource`, which now keeps `memory` alive for as long as it is open."""
     resource._memory = memory
     return resource

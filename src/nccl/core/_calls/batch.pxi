@@ -13,9 +13,9 @@ cdef class Batch:
     cdef Py_ssize_t length, capacity, issued
     cdef list needed  # every object that the calls point into
     cdef dict links  # for each that is held, the sequence number of its first call here
-    cdef list marks  # (link, Mark)
+    cdef dict marks  # by link
     cdef list unfinished  # (link, function) of the detours that have more to do after the launch
-    cdef bint grouped, parked, in_progress, biased
+    cdef bint grouped, issuing, parked, in_progress, biased
     cdef public bint simulated
     cdef double outer_limit
     cdef object ranges  # whose range is open
@@ -23,12 +23,12 @@ cdef class Batch:
     cdef Py_ssize_t culprit  # the call that the error is about, or NONE
 
     # Only for a group.
-    cdef object owner  # stands for the asyncio task that opened it
+    cdef object owner  # a list of the asyncio task that opened it, if one did
     cdef list steps  # calls that create or close things, which run after the others
     cdef list releases  # of resources that were closed meanwhile, which the calls may use
 
     def __cinit__(self):
-        self.needed, self.links, self.marks = [], {}, []
+        self.needed, self.links, self.marks = [], {}, {}
         self.culprit = NONE
         self.outer_limit = -1
 
@@ -37,6 +37,8 @@ cdef class Batch:
 
     cdef int add(self, LinkBase link, Call* call, sent, received, stream, other) except -1:
         cdef Call* grown
+        if self.issuing:
+            raise refusals.group_is_ending()
         if self.length == self.capacity:
             grown = <Call*>PyMem_Realloc(self.calls, (4 * self.capacity + 1) * sizeof(Call))
             if grown == NULL:
@@ -52,6 +54,8 @@ cdef class Batch:
             self.needed.append(stream)
         if other is not None:
             self.needed.append(other)
+        if call.scalar != NULL:
+            self.needed.append(<object>call.scalar)
         if call.function != NULL and hasattr(<object>call.function, "after"):
             self.unfinished = self.unfinished or []
             self.unfinished.append((link, (<object>call.function).after))
@@ -89,6 +93,7 @@ cdef class Batch:
         cdef Py_ssize_t first = self.issued
         self.issued = self.length
         self.park(False)
+        self.issuing = True
         try:
             if self.error is None:
                 if self.biased and self.length > 1:
@@ -98,6 +103,7 @@ cdef class Batch:
                 self.perform_from(first)
         except BaseException as error:
             self.error = error
+        self.issuing = False
         self.park(not ending)
 
     cdef int park(self, bint parked) except -1:
@@ -141,7 +147,7 @@ cdef class Batch:
         cdef Mark mark = None
         cdef LinkBase link
         cdef int flags = 0
-        cdef Py_ssize_t opened = len(self.marks)
+        opened = []
         for index in range(first, self.length):
             call = &self.calls[index]
             if call.record.kind != INIT:
@@ -152,17 +158,16 @@ cdef class Batch:
                     mark = Mark.__new__(Mark)
                     mark.stream, mark.joined = call.stream, call.joined
                     mark.first = call.record.sequence
-                    self.marks.append((<object>call.link, mark))
+                    opened.append((<object>call.link, mark))
                 mark.flags |= call.record.flags
                 mark.last = call.record.sequence
                 previous = call
         if flags & TIMED:
             self.set_limit()
-        if self.marks and not has_runtime():
-            self.marks = []
-        for index in range(opened, len(self.marks)):
-            link, mark = self.marks[index]
-            mark.open(link)
+        if opened and has_runtime():
+            for link, mark in opened:
+                mark.open(link)
+                (<list>self.marks.setdefault(link, [])).append(mark)
         if flags & OBSERVED:
             self.observe(first, ending)
         return 0
@@ -265,7 +270,7 @@ cdef class Batch:
                     if not self.in_progress:
                         self.follow_up(link)
                     elif not steps:
-                        link.unissued[self] = True
+                        link.in_flight[self] = True
                         swap_if(&link.current_state, READY, IN_PROGRESS)
         except BaseException as error:
             self.error = error
@@ -288,9 +293,8 @@ cdef class Batch:
             for owner, finish in self.unfinished:
                 if owner is link:
                     finish()
-        for marked, mark in self.marks:
-            if marked is link:
-                (<Mark>mark).close(link, self.needed)
+        for mark in self.marks.get(link, ()):
+            (<Mark>mark).close(link, self.needed)
         return 0
 
     cdef object failure(self):
@@ -300,9 +304,9 @@ cdef class Batch:
         for link, sequence in self.links.items():
             if sequence is not None:
                 named = call != NULL and <PyObject*>link == call.link
-                position = (self.culprit + 1, self.length) if named and self.grouped else None
-                first = call.record.sequence if named else sequence
-                own = link.failed(error, first, position, len(self.links) > 1)
+                culprit = describe(&call.record, "failed") if named else None
+                place = (self.culprit + 1, self.length) if self.grouped else None
+                own = link.failed(error, sequence, culprit, place, len(self.links) > 1)
                 if own is not None and (found is None or named):
                     found = own
         return error if found is None else found

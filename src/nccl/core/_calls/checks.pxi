@@ -8,8 +8,11 @@ cdef enum:
 
 
 cdef inline int rank_argument(LinkBase link, value, str name) except -1:
-    if type(value) is int and 0 <= value < link.nranks:
-        return value
+    cdef int overflow
+    cdef long long rank
+    if type(value) is int:
+        if 0 <= (rank := PyLong_AsLongLongAndOverflow(value, &overflow)) < link.nranks:
+            return rank
     return refusals.rank_or_raise(name, value, link.nranks)
 
 
@@ -68,7 +71,10 @@ cdef inline int as_reduction(LinkBase link, Call* call, View* view, size_t count
     if type(op) is builtin_op_type:
         code = op
     else:
-        code = link.custom_op(op, element)
+        code, scalar = link.custom_op(op, element)
+        if scalar is not None:  # the op keeps it until the call is dispatched
+            call.scalar = <PyObject*>scalar
+            call.record.flags |= KEEPS_BUFFERS
     if element.kind != NUMBER:
         code = special_op(link, element, code)
     if (link.rerouted_types >> element.datatype | link.rerouted_ops >> min(code, CUSTOM_OP)) & 1:

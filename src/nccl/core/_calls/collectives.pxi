@@ -1,5 +1,10 @@
 # The methods. In each, `s` and `r` describe the send and the receive buffer.
 
+from sys import is_finalizing as _is_finalizing
+
+cdef object is_finalizing = _is_finalizing  # the module's names are gone by then
+
+
 cdef inline object receiver(LinkBase link, recvbuf, View* r, sendbuf, View* s, sent, stream):
     """writable(), which in place is spared a second look at the same array."""
     if recvbuf is not sendbuf:
@@ -68,7 +73,7 @@ cdef class Collectives:
         return link
 
     def __del__(self):
-        if self._link is not None:
+        if self._link is not None and not is_finalizing():
             self._link.lose_user()
 
     def allreduce(self, sendbuf, recvbuf, op, stream=None, *, config=None):
@@ -97,6 +102,7 @@ cdef class Collectives:
         cdef LinkBase link = self.usable()
         cdef Call call
         cdef View s, r, b
+        cdef void* current
         begin(&call, WITH_BIAS, NONE)
         sent = readable(link, sendbuf, &s, "sendbuf", stream)
         received = receiver(link, recvbuf, &r, sendbuf, &s, sent, stream)
@@ -117,7 +123,8 @@ cdef class Collectives:
             symbols.need("ncclAllReduceWithBias")
         choose_stream(link, &call, stream, &s, &r, sent, received)
         if link.device >= 0:
-            protect(link, &call, &b, current_of(b.framework, link.device), added)
+            current_of(link, b.framework, &current)
+            protect(link, &call, &b, current, added)
         dispatch(link, &call, sent, received, stream, added)
 
     def broadcast(self, sendbuf, recvbuf, root, *, stream=None, config=None):
@@ -219,6 +226,36 @@ cdef class Collectives:
         apart(s.ptr, s.nbytes, r.ptr, s.nbytes, NOT_IN_PLACE, "never")
         call.send, call.recv = s.ptr, r.ptr
         submit(link, &call, &s, &r, sent, received, stream, config)
+
+    def alltoallv(
+        self, sendbuf, recvbuf, sendcounts, recvcounts, sdispls=None, rdispls=None, *, stream=None
+    ):
+        """Send `sendcounts[i]` elements to rank i, and receive `recvcounts[i]` from it.
+
+        The displacements, in elements, say where each block starts; by default they lie end to
+        end. It has no in-place form.
+        """
+        uneven(
+            self.usable(), ALL_TO_ALL_V, sendbuf, recvbuf, sendcounts, recvcounts, sdispls, rdispls,
+            None, stream,
+        )
+
+    def allgatherv(self, sendbuf, recvbuf, counts, displs=None, *, stream=None):
+        """Put rank i's `sendbuf`, of `counts[i]` elements, into every rank's `recvbuf`.
+
+        `displs`, in elements, says where each block starts; by default they lie end to end. In
+        place, `sendbuf` is this rank's block of `recvbuf`.
+        """
+        cdef LinkBase link = self.usable()
+        uneven(link, ALL_GATHER_V, sendbuf, recvbuf, None, counts, None, displs, None, stream)
+
+    def reduce_scatterv(self, sendbuf, recvbuf, counts, op, *, stream=None):
+        """Reduce `sendbuf` across all ranks, and give rank i the next `counts[i]` elements.
+
+        In place, `recvbuf` is this rank's block of `sendbuf`.
+        """
+        cdef LinkBase link = self.usable()
+        uneven(link, REDUCE_SCATTER_V, sendbuf, recvbuf, counts, None, None, None, op, stream)
 
     def send(self, sendbuf, peer, *, stream=None):
         """Send `sendbuf` to `peer`. Group sends and receives that depend on each other."""

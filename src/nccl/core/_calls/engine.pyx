@@ -13,10 +13,12 @@ from nccl.bindings cimport cynccl as c
 from nccl.bindings._internal cimport dlpack, native
 from nccl.bindings._internal.native cimport atomic_add, atomic_read
 
-from nccl import _runtime
+from nccl import _runtime, bindings
+from nccl._errors import FunctionNotFoundError, WrongType
 from nccl.bindings._internal import symbols
 from nccl.core import _states
 from nccl.core._calls import elements, foreign, records, refusals
+from nccl.core._calls.simulation import GroupSimInfo
 from nccl.core.constants import CURRENT_STREAM
 from nccl.core.cuda import get_stream_ptr
 from nccl.core.typing import NcclRedOp
@@ -28,6 +30,7 @@ include "streams.pxi"
 include "marks.pxi"
 include "checks.pxi"
 include "road.pxi"
+include "uneven.pxi"
 include "batch.pxi"
 include "groups.pxi"
 include "collectives.pxi"

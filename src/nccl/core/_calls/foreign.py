@@ -183,18 +183,20 @@ def torch_stream_getters() -> tuple[Callable[[int], int], int]:
         return lambda device: 0, 0
     # From torch's stable C interface. Its DLPack table has such a function too, but some ROCm
     # builds answer that one with the null stream.
-    in_c = getattr(ctypes.CDLL(torch._C.__file__), "aoti_torch_get_current_cuda_stream", None)
+    in_c: Any = getattr(ctypes.CDLL(torch._C.__file__), "aoti_torch_get_current_cuda_stream", None)
     address = ctypes.cast(in_c, ctypes.c_void_p).value or 0
-    return lambda device: torch.cuda.current_stream(device).cuda_stream, address
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return raw or (lambda device: torch.cuda.current_stream(device).cuda_stream), address
 
 
 def record_current_stream(tensor: Any, device: int) -> None:
     tensor.record_stream(sys.modules["torch"].cuda.current_stream(device))
 
 
-def cupy_stream_getter() -> Callable[[int], Any]:
-    """From a device to CuPy's current stream there."""
-    return sys.modules["cupy"].cuda.get_current_stream
+def cupy_stream_getters() -> tuple[Callable[[int], Any], object]:
+    """From a device to CuPy's current stream there, and a capsule of the same for its handle."""
+    exported = getattr(sys.modules.get("cupy_backends.cuda.stream"), "__pyx_capi__", {})
+    return sys.modules["cupy"].cuda.get_current_stream, exported.get("get_stream_ptr")
 
 
 def only_framework() -> str | None:

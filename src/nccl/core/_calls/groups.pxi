@@ -7,12 +7,15 @@ from cpython.contextvars cimport PyContextVar_New, PyContextVar_Set
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 
 import functools
+import sys
 
 cdef extern from "Python.h":
     int read_variable "PyContextVar_Get"(object, PyObject*, PyObject**) except -1
 
-# The library's groups belong to threads. This tells which of a thread's tasks opened one.
+# The library's groups belong to threads. This tells an asyncio task that opened one, and
+# those that it starts inside, from the thread's others.
 cdef object group_owner = PyContextVar_New("nccl4py group", NULL)
+cdef dict loaded_modules = sys.modules
 
 
 cdef inline Batch batch_of(native.ThreadState* thread):
@@ -26,20 +29,55 @@ cdef inline Batch batch_of(native.ThreadState* thread):
     elif (<Batch>thread.batch).owner is not None:
         read_variable(group_owner, NULL, &owner)
         Py_XDECREF(owner)
-        if owner != <PyObject*>(<Batch>thread.batch).owner:
+        batch = <Batch>thread.batch
+        if owner != <PyObject*>batch.owner and not batch.owner[0].done():
             raise refusals.foreign_group()
     return <Batch>thread.batch
 
 
-def open_group():
+cdef object running_task():
+    asyncio = loaded_modules.get("asyncio")
+    loop = None if asyncio is None else asyncio._get_running_loop()
+    return None if loop is None else asyncio.current_task(loop)
+
+
+cpdef group_start():
+    """Open a group in this thread. Groups nest. Prefer `with group():`."""
     cdef native.ThreadState* thread = native.thread_state()
+    task = None if thread.depth else running_task()
     if thread.depth:
         batch_of(thread)
     native.check(c.ncclGroupStart(), "ncclGroupStart")
     if thread.depth == 1:
         batch = batch_of(thread)
-        batch.owner = object()
-        PyContextVar_Set(group_owner, batch.owner)
+        if task is not None:
+            batch.owner = [task]
+            PyContextVar_Set(group_owner, batch.owner)
+
+
+def group_end(*, simulate=False):
+    """Close a group. The outermost end issues its calls or, with `simulate`, only times them."""
+    cdef int status
+    if simulate:
+        group_simulate_end(info := GroupSimInfo())
+        return info
+    with nogil:
+        status = c.ncclGroupEnd()
+    native.check(status, "ncclGroupEnd")
+
+
+def group_simulate_end(sim_info):
+    """Close a group without running its calls, and put their estimated time in `sim_info`."""
+    cdef int depth = native.thread_state().depth
+    if sim_info is not None and not isinstance(sim_info, GroupSimInfo):
+        raise WrongType(f"sim_info must be a GroupSimInfo, not {type(sim_info).__name__}.")
+    try:
+        bindings.group_simulate_end(sim_info and sim_info.ptr)
+    except (FunctionNotFoundError, KeyboardInterrupt):
+        kept = 0 if depth == 1 else sys.maxsize
+        if depth and native.thread_state().depth == depth:
+            abandon(depth - 1, kept, kept)
+        raise
 
 
 @cython.final
@@ -47,7 +85,7 @@ cdef class Group:
     """What `group()` returns. It is compiled so that no interrupt can leave it open."""
 
     cdef native.ThreadState* thread  # while it is open
-    cdef int depth
+    cdef int depth, generation
     cdef Py_ssize_t calls, steps  # how many the thread's batch had when it opened
     cdef Batch batch
 
@@ -55,8 +93,9 @@ cdef class Group:
         cdef native.ThreadState* thread = native.thread_state()
         if self.thread != NULL:
             raise refusals.NcclInvalid("this group is open already: call group() again.")
-        open_group()
+        group_start()
         self.thread, self.depth, self.batch = thread, thread.depth, batch_of(thread)
+        self.generation = generation
         self.calls, self.steps = self.batch.length, len(self.batch.steps)
 
     def __exit__(self, exc_type, exc_value, traceback):
@@ -65,7 +104,7 @@ cdef class Group:
             self.abandon()
             return
         batch, self.batch, self.thread = self.batch, None, NULL
-        if forked and batch is not None and native.thread_state().batch != <PyObject*>batch:
+        if self.generation != generation and batch is not None and native.thread_state().batch != <PyObject*>batch:
             raise refusals.forked_in_group()
         batch = None
         with nogil:
@@ -94,7 +133,7 @@ cdef class Group:
         return grouped
 
 
-cpdef int abandon(int depth, Py_ssize_t calls=0, Py_ssize_t steps=0) except -1:
+cdef int abandon(int depth, Py_ssize_t calls, Py_ssize_t steps) except -1:
     """Close groups until `depth` are left, and drop all but the first `calls` and `steps`."""
     cdef native.ThreadState* thread = native.thread_state()
     try:

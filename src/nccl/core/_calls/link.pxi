@@ -53,12 +53,13 @@ cdef class LinkBase:
     cdef readonly uint64_t begun, returned, collectives
     cdef uint64_t finished
     cdef void* last_stream
-    cdef object given_stream, former_stream
+    cdef object given_stream, last_streams
 
     cdef double own_seconds  # 0 for NCCL4PY_TIMEOUT's
-    cdef int watched
+    cdef int watched, waiters
+    cdef readonly bint hidden  # a capture keeps us from asking how far its work has got
     cdef public object verdict  # the failure that the program has yet to hear of, or has heard
-    cdef readonly dict unissued  # the batches that returned InProgress
+    cdef readonly dict in_flight  # the batches that returned InProgress
     cdef readonly object marks  # of work that may still be on a stream, oldest first
     cdef list spare_events, captured
     cdef readonly dict stages
@@ -71,8 +72,8 @@ cdef class LinkBase:
     def __cinit__(self):
         self.rank = self.device = -1
         self.used_null = True  # raw callers may have
-        self.unissued, self.marks, self.spare_events, self.captured = {}, deque(), [], []
-        self.stages = {}
+        self.in_flight, self.marks, self.spare_events, self.captured = {}, deque(), [], []
+        self.stages, self.last_streams = {}, deque(maxlen=4)
         self.ring = <Record*>PyMem_Calloc(HISTORY, sizeof(Record))
         if self.ring == NULL:
             raise MemoryError
@@ -143,6 +144,25 @@ cdef class LinkBase:
             thread.busy -= 1
             self.release()
 
+    def awaiting(self, function):
+        """`holding`, for a wait that has a limit of its own in place of the watchdog's."""
+        attached_add(&self.waiters, 1)
+        try:
+            return self.holding(lambda _: function())
+        finally:
+            attached_add(&self.waiters, -1)
+
+    @property
+    def awaited(self):
+        return self.waiters > 0
+
+    @cython.final
+    cdef inline void keep_stream(self, stream) except *:
+        # RCCL goes back to a call's stream in the next call, by when it might be collected.
+        if stream is not self.given_stream:
+            self.given_stream = stream
+            self.last_streams.append(stream)
+
     def set_limit(self, double own, bint timed):
         """Take `own` seconds in place of NCCL4PY_TIMEOUT. With `timed`, calls are watched."""
         self.own_seconds = own
@@ -195,7 +215,7 @@ cdef class LinkBase:
         """Note that `stream` was idle after the call `sequence` had returned."""
         if sequence == self.begun and <void*>stream == self.last_stream:
             self.finished = sequence
-        self.captured = []
+        self.captured.clear()
         self.sweep()
 
     def sweep(self):
@@ -204,16 +224,16 @@ cdef class LinkBase:
 
     def forget_work(self):
         """Let go of what the library's work used, now that the communicator has been freed."""
-        self.unissued.clear()
+        self.in_flight.clear()
         self.marks.clear()
         self.stages.clear()
-        self.given_stream = self.former_stream = None
-        self.spare_events, self.captured = [], []
+        self.spare_events.clear()
+        self.captured.clear()
 
     def launch_deferred(self, batches):
         """Do what had to wait until the library had launched these batches' calls."""
         for batch in batches:
-            if self.unissued.pop(batch, None) is not None:
+            if self.in_flight.pop(batch, None) is not None:
                 (<Batch?>batch).follow_up(self)
 
     def history(self, uint64_t first=0):

@@ -16,16 +16,21 @@ ctypedef struct Runtime:
 
 cdef enum:
     RELAXED_CAPTURE = 2
-    SWEEP_EVERY = 16
+    FIRST_CAPTURE_ERROR = 900
+    LAST_CAPTURE_ERROR = 908
+    SWEEP_EVERY = 32
 
 cdef Runtime gpu
-cdef int NOT_READY = _runtime.NOT_READY
-cdef bint forked = False
+cdef int NOT_READY = _runtime.NOT_READY, DISABLE_TIMING = _runtime.EVENT_DISABLE_TIMING
+cdef bint on_hip
+cdef int generation = 0  # of forks
 
 
 cdef bint has_runtime() except -1:
+    global on_hip
     cdef size_t index
     if gpu.get_device == NULL and (runtime := _runtime.find()) is not None:
+        on_hip = not runtime.nvidia
         names = (
             "GetDevice SetDevice GetLastError EventCreateWithFlags EventDestroy EventRecord "
             "EventQuery StreamWaitEvent StreamIsCapturing ThreadExchangeStreamCaptureMode"
@@ -56,6 +61,11 @@ cdef inline void leave_device(int previous) noexcept:
         gpu.set_device(previous)
 
 
+cdef inline void swap_capture_mode(int* mode) noexcept nogil:
+    if gpu.swap_capture_mode != NULL:
+        gpu.swap_capture_mode(mode)
+
+
 cdef bint is_capturing(void* stream) except -1:
     cdef int capture = 0
     if stream != NULL and gpu.ask_capture != NULL:
@@ -66,9 +76,10 @@ cdef bint is_capturing(void* stream) except -1:
 @cython.final
 cdef class Event:
     cdef void* handle
+    cdef int generation
 
     def __dealloc__(self):
-        if self.handle != NULL and not forked:
+        if self.handle != NULL and self.generation == generation:
             gpu.destroy_event(self.handle)
 
 
@@ -79,7 +90,8 @@ cdef Event recorded_on(LinkBase link, void* stream):
         event = link.spare_events.pop()
     except IndexError:
         event = Event.__new__(Event)
-        gpu_check(gpu.create_event(&event.handle, _runtime.EVENT_DISABLE_TIMING), "EventCreate")
+        event.generation = generation
+        gpu_check(gpu.create_event(&event.handle, DISABLE_TIMING), "EventCreate")
     with nogil:  # a full queue makes it wait
         status = gpu.record_event(event.handle, stream)
     gpu_check(status, "EventRecord")
@@ -133,7 +145,7 @@ cdef class Mark:
                 link.captured.append(needed)
             return 0
         if link.captured:
-            link.captured = []
+            link.captured.clear()
         previous = enter_device(link.device)
         try:
             if self.flags & JOINS_NULL:
@@ -151,19 +163,22 @@ cdef class Mark:
             sweep(link)
         return link.watch()
 
-    cdef bint has_passed(self) noexcept:
-        cdef int status, mode = RELAXED_CAPTURE
+    cdef bint has_passed(self, LinkBase link) noexcept:
+        cdef int status = FIRST_CAPTURE_ERROR, capture = 0, mode = RELAXED_CAPTURE
         with nogil:
-            # In any other mode, asking would spoil a graph that some thread is capturing.
-            if gpu.swap_capture_mode != NULL:
-                gpu.swap_capture_mode(&mode)
-            status = gpu.query_event(self.event.handle)
-            if gpu.swap_capture_mode != NULL:
-                gpu.swap_capture_mode(&mode)
-            if status == NOT_READY:
+            # In any other mode, asking would spoil a graph that some thread is capturing. Up to
+            # ROCm 7.2 it does in this one too, if the event's own stream is in the capture.
+            swap_capture_mode(&mode)
+            if on_hip and self.stream != NULL and gpu.ask_capture != NULL:
+                gpu.ask_capture(self.stream, &capture)  # HIP knows a destroyed stream
+            if not capture:
+                status = gpu.query_event(self.event.handle)
+            swap_capture_mode(&mode)
+            if status:
                 gpu.take_error()
+        link.hidden = FIRST_CAPTURE_ERROR <= status <= LAST_CAPTURE_ERROR
         # Nothing more will run on a stream that has failed.
-        return status != NOT_READY
+        return status != NOT_READY and not link.hidden
 
 
 cdef list sweep(LinkBase link):
@@ -173,10 +188,10 @@ cdef list sweep(LinkBase link):
         return released
     try:
         newest = link.marks[-1]
-        all_passed = newest.has_passed()
+        all_passed = newest.has_passed(link)
         while link.marks:
             mark = link.marks[0]
-            if not (all_passed and mark.stream == newest.stream or mark.has_passed()):
+            if not (all_passed and mark.stream == newest.stream or mark.has_passed(link)):
                 break
             link.marks.popleft()
             link.finished = max(link.finished, mark.last)
@@ -192,9 +207,17 @@ cdef list sweep(LinkBase link):
     return released
 
 
+def let_go(list objects not None):
+    """Drop objects whose finalizers may free GPU memory, without spoiling any thread's capture."""
+    cdef int mode = RELAXED_CAPTURE
+    swap_capture_mode(&mode)
+    objects.clear()
+    swap_capture_mode(&mode)
+
+
 def _note_fork():
-    global forked
-    forked = True
+    global generation
+    generation += 1
 
 
 os.register_at_fork(after_in_child=_note_fork)

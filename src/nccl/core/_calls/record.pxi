@@ -67,6 +67,7 @@ ctypedef struct Call:
     void* joined  # a second framework's current stream, where the two differ
     void* extra  # the per-call config, the bias, or the table of counts
     PyObject* function  # if set, it makes the call, in Python
+    PyObject* scalar  # what a pre-multiplied sum reads when it runs
     PyObject* link
 
 
@@ -74,8 +75,8 @@ cdef inline void begin(Call* call, Kind kind, int peer) noexcept:
     call.record.kind = kind
     call.record.peer = peer
     call.record.op = NONE
-    call.record.flags = 0
-    call.record.element = call.record.where = call.function = NULL
+    call.record.flags = call.record.sequence = call.record.collective = 0
+    call.record.element = call.record.where = call.function = call.scalar = NULL
     call.send = call.recv = call.stream = call.joined = call.extra = NULL
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from nccl._errors import NcclInvalid as NcclInvalid
 from nccl._integers import integer
+from nccl._waiting import warn
 from nccl.core._calls import elements
 
 _COPY = "pass a dense copy, from .contiguous() or ascontiguousarray()"
@@ -27,6 +28,39 @@ _FP8_NAMES = {
 
 def rank_or_raise(name: str, value: Any, nranks: int) -> int:
     return integer(name, value, 0, nranks - 1)
+
+
+def count_or_raise(name: str, value: Any) -> int:
+    return integer(name, value, 0, 2**62)
+
+
+def not_for_each_rank(name: str, nranks: int) -> NcclInvalid:
+    return NcclInvalid(f"{name} must hold one integer for each of the {nranks} ranks.")
+
+
+def blocks_overlap(name: str) -> NcclInvalid:
+    return NcclInvalid(f"{name} makes blocks of recvbuf overlap: space them out.")
+
+
+def own_counts_differ(sent: int, received: int) -> NcclInvalid:
+    return NcclInvalid(
+        f"sendcounts gives this rank {sent} elements from itself, and recvcounts {received}: "
+        "make them equal."
+    )
+
+
+def doubt_rows(name: str, buffer: object, elements: int, counts: Any) -> None:
+    """Counts may leave part of a buffer out, so those that look like rows get only a warning."""
+    if len(shape := getattr(buffer, "shape", ())) < 2:
+        return
+    sizes, row = [int(count) for count in counts], elements // shape[0]
+    total = sum(sizes)
+    if 0 < total <= shape[0] < elements and (total == shape[0] or any(n % row for n in sizes)):
+        warn(
+            f"{name} covers {total} of {elements} elements, in an array of the shape "
+            f"{tuple(shape)}. Counts are in elements: if these are rows, multiply them by {row}; "
+            "if not, pass a flat array."
+        )
 
 
 def not_an_array(name: str, value: object, error: Exception) -> NcclInvalid:
@@ -184,6 +218,12 @@ def unchecked_group() -> NcclInvalid:
     return NcclInvalid(
         "NCCL4PY_CHECK cannot compare collectives that share a group with calls made through "
         "nccl.bindings or Cython: give those a group of their own, or unset it."
+    )
+
+
+def group_is_ending() -> NcclInvalid:
+    return NcclInvalid(
+        "this call has interrupted the end of a group, as a signal handler's may: make it later."
     )
 
 

@@ -120,69 +120,6 @@ cdef int perform_with_config(void* comm, Call* a, c.ncclCollConfig_t* config) ex
     return c.ncclScatterConfig(a.send, a.recv, a.count, t, peer, comm, a.stream, config)
 
 
-cdef int perform_uneven(void* comm, Call* a, size_t* table) except? -42 nogil:
-    """`table` has four rows: the counts to send, their places, and the same to receive."""
-    cdef int n = (<LinkBase>a.link).nranks, status, ended
-    if a.record.kind == ALL_TO_ALL_V and (<LinkBase>a.link).lists_counts:
-        return c.ncclAlltoAllv(
-            a.send, table, table + n, a.recv, table + 2 * n, table + 3 * n, a.datatype, comm,
-            a.stream,
-        )
-    if (status := c.ncclGroupStart()) != c.ncclSuccess:
-        return status
-    try:
-        status = perform_for_each_rank(comm, a, table, n)
-    finally:
-        ended = c.ncclGroupEnd()
-    return status or ended
-
-
-cdef int perform_for_each_rank(void* comm, Call* a, size_t* table, int n) except? -42 nogil:
-    cdef size_t size = (<Element>a.record.element).part_size, sent, received
-    cdef int peer, status
-    cdef bint own
-    cdef char* send
-    cdef char* recv
-    for peer in range(n):
-        own = peer == (<LinkBase>a.link).rank
-        sent, send = table[peer], <char*>a.send + size * table[n + peer]
-        received, recv = table[2 * n + peer], <char*>a.recv + size * table[3 * n + peer]
-        if a.record.kind == REDUCE_SCATTER_V:
-            status = c.ncclReduce(
-                send, recv if own else NULL, sent, a.datatype, <c.ncclRedOp_t>a.record.op, peer,
-                comm, a.stream,
-            )
-        elif a.record.kind == ALL_GATHER_V or n == 1:
-            status = c.ncclBroadcast(
-                send if own else recv, recv, received, a.datatype, peer, comm, a.stream
-            )
-        else:
-            status = c.ncclSend(send, sent, a.datatype, peer, comm, a.stream)
-            status = status or c.ncclRecv(recv, received, a.datatype, peer, comm, a.stream)
-        if status != c.ncclSuccess:
-            return status
-    return c.ncclSuccess
-
-
-def submit_uneven(
-    LinkBase link not None, str kind, Described send not None, Described recv not None, table, op,
-    stream,
-):
-    """Issue or defer a collective with counts, whose `table` is as perform_uneven() reads it."""
-    cdef Call call
-    begin(&call, records.KINDS.index(kind), NONE)
-    call.send, call.recv, call.extra = send.view.ptr, recv.view.ptr, native.address_of(table)
-    call.link = <PyObject*>link
-    same_element(&send.view, &recv.view, "recvbuf", call.record.kind != REDUCE_SCATTER_V)
-    if call.record.kind != REDUCE_SCATTER_V:
-        as_move(&call, &send.view, 0)
-    else:
-        as_reduction(link, &call, &send.view, 0, op)
-    call.layout = 0
-    choose_stream(link, &call, stream, &send.view, &recv.view, send.owner, recv.owner)
-    dispatch(link, &call, send.owner, recv.owner, stream, table)
-
-
 def submit_function(LinkBase link not None, str kind, int peer, function, stream, Described sent):
     """Issue or defer `function(comm, stream)`, for a call that has no compiled form."""
     cdef Call call

@@ -3,14 +3,16 @@
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.weakref cimport PyWeakref_NewRef
 
-ctypedef int (*StreamGetter)(int device, void** stream) noexcept nogil
+ctypedef int (*TorchGetter)(int device, void** stream) noexcept nogil
+ctypedef intptr_t (*CupyGetter)(int device) except? -1
 
 cdef enum:
     TOLD_SLOTS = 61
 
 cdef object current_stream = CURRENT_STREAM
 cdef object torch_current = None, cupy_current = None
-cdef StreamGetter quick_torch_current = NULL
+cdef TorchGetter quick_torch_current = NULL
+cdef CupyGetter quick_cupy_current = NULL
 # For torch's and CuPy's stream classes, the attribute that holds the handle.
 cdef dict handle_attributes = {}
 # By a hash of their address: tensors whose allocator has been told of a stream.
@@ -21,31 +23,40 @@ cdef inline int choose_stream(
     LinkBase link, Call* call, stream, View* send, View* recv, sent, received
 ) except -1:
     """Set the call's stream, and the flags for whatever makes that safe."""
+    cdef void* current = NULL
+    if stream is None:
+        if link.device < 0:
+            return 0
+        if send.framework == recv.framework != OTHER and send.device == recv.device >= 0:
+            current_of(link, send.framework, &current)
+            if current == NULL:
+                return 0
+    return choose_any_stream(link, call, stream, send, recv, sent, received, current)
+
+
+cdef int choose_any_stream(
+    LinkBase link, Call* call, stream, View* send, View* recv, sent, received, void* sender
+) except -1:
     if link.device < 0:
-        if stream is not None and stream is not current_stream:
+        if stream is not current_stream:
             given_handle(stream)
         return 0
-    cdef void* sender = current_of(send.framework, link.device)
+    if sender == NULL:
+        current_of(link, send.framework, &sender)
     cdef void* receiver = sender
     if recv.framework != send.framework:
-        receiver = current_of(recv.framework, link.device)
-    if stream is None and sender == NULL and receiver == NULL:
-        if send.framework == OTHER or recv.framework == OTHER:
-            call.record.flags |= KEEPS_BUFFERS
-        return 0
-
+        current_of(link, recv.framework, &receiver)
     if stream is None:
         # Programs that were written for the null stream stay right, as it waits and is awaited.
         call.stream = receiver if sender == NULL else sender
         call.joined = NULL if receiver == call.stream else receiver
-        call.record.flags |= JOINS_NULL
+        if call.stream != NULL:
+            call.record.flags |= JOINS_NULL
     elif stream is current_stream:
         call.stream = shared_current(link, send.framework, sender, recv.framework, receiver)
     else:
         call.stream = given_handle(stream)
-        # RCCL goes back to a call's stream in the next call, by when it might be collected.
-        if stream is not link.given_stream:
-            link.former_stream, link.given_stream = link.given_stream, stream
+        link.keep_stream(stream)
     protect(link, call, send, sender, sent)
     if received is not sent:
         protect(link, call, recv, receiver, received)
@@ -111,23 +122,34 @@ cdef void* shared_current(
     return of_first
 
 
-cdef inline void* current_of(Framework framework, int device) except? NULL:
-    cdef void* handle = NULL
-    if framework == TORCH and quick_torch_current and not quick_torch_current(device, &handle):
-        return handle
-    return NULL if framework == OTHER else ask_current(framework, device)
+cdef inline int current_of(LinkBase link, Framework framework, void** stream) except -1:
+    stream[0] = NULL
+    if framework == TORCH and quick_torch_current != NULL:
+        if quick_torch_current(link.device, stream) == 0:
+            return 0
+    elif framework == CUPY and quick_cupy_current != NULL:
+        if quick_cupy_current(link.device) == 0:
+            return 0
+    return 0 if framework == OTHER else ask_current(link, framework, stream)
 
 
-cdef void* ask_current(Framework framework, int device) except? NULL:
-    global torch_current, quick_torch_current, cupy_current
+cdef int ask_current(LinkBase link, Framework framework, void** stream) except -1:
+    global torch_current, quick_torch_current, cupy_current, quick_cupy_current
     if framework == TORCH:
         if torch_current is None:
             torch_current, address = foreign.torch_stream_getters()
-            quick_torch_current = <StreamGetter><size_t>address
-        return <void*><size_t>torch_current(device)
+            quick_torch_current = <TorchGetter><size_t>address
+        stream[0] = <void*><size_t>torch_current(link.device)
+        return 0
     if cupy_current is None:
-        cupy_current = foreign.cupy_stream_getter()
-    return usable_handle(cupy_current(device).ptr)
+        cupy_current, capsule = foreign.cupy_stream_getters()
+        if PyCapsule_IsValid(capsule, "intptr_t (int)"):
+            quick_cupy_current = <CupyGetter>PyCapsule_GetPointer(capsule, "intptr_t (int)")
+    current = cupy_current(link.device)
+    stream[0] = usable_handle(current.ptr)
+    if stream[0] != NULL:
+        link.keep_stream(current)
+    return 0
 
 
 cdef Framework framework_in_use(LinkBase link):
@@ -140,10 +162,12 @@ cdef Framework framework_in_use(LinkBase link):
 def stream_handle(LinkBase link not None, stream):
     """The handle for a call that has no buffer."""
     cdef Framework framework
+    cdef void* current
     if stream is not current_stream:
         return 0 if stream is None else <size_t>given_handle(stream)
     if link.device < 0:
         return 0
     if (framework := framework_in_use(link)) == OTHER:
         raise refusals.no_current_stream()
-    return <size_t>current_of(framework, link.device)
+    current_of(link, framework, &current)
+    return <size_t>current

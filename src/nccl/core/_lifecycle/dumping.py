@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 _FAILURES_KEPT = 64
 
 links: weakref.WeakSet[Owned] = weakref.WeakSet()
-# How each link stood at its first failure, which says more than what came of that.
-_at_failure: dict[tuple[str, int], Communicator] = {}
+# How many calls each link had begun at its failure, and how it stood then.
+_at_failure: dict[weakref.ref[Owned], tuple[int, Communicator]] = {}
 
 
 def open_links() -> list[Owned]:
@@ -44,11 +44,12 @@ def _entry(link: Owned, error: str = "") -> Communicator:
 
 
 def after(link: Owned, error: BaseException) -> None:
-    """Dump, if this is the first that has gone wrong with the link."""
-    if _settings.dump_folder() and (link.id, link.rank) not in _at_failure:
-        _at_failure[link.id, link.rank] = _entry(link, f"{type(error).__name__}: {error}")
-        for key in list(_at_failure)[:-_FAILURES_KEPT]:
-            _at_failure.pop(key, None)
+    """Dump, unless this only follows from the link's last failure."""
+    key = weakref.ref(link)
+    if _settings.dump_folder() and _at_failure.get(key, (-1,))[0] != link.begun:
+        _at_failure[key] = link.begun, _entry(link, f"{type(error).__name__}: {error}")
+        for old in list(_at_failure)[:-_FAILURES_KEPT]:
+            _at_failure.pop(old, None)
         kinds = {TimeoutError: "timeout", RanksDiffer: "difference", BaseException: "failure"}
         dump(next(reason for kind, reason in kinds.items() if isinstance(error, kind)))
 
@@ -57,7 +58,11 @@ def dump(reason: str) -> None:
     from nccl import _dumps
 
     folder = _settings.dump_folder()
-    entries = {(link.id, link.rank): _entry(link) for link in open_links()} | _at_failure
+    failures = dict(_at_failure)
+    entries = {key: entry for key, (_, entry) in failures.items()}
+    for link in open_links():
+        if failures.get(key := weakref.ref(link), (-1,))[0] != link.begun:
+            entries[key] = _entry(link)
     if folder and entries:
         try:
             _dumps.write(folder, reason, list(CallRecord._fields), list(entries.values()))

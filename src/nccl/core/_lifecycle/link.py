@@ -21,8 +21,9 @@ from nccl.bindings._internal import symbols
 from nccl.core._calls import elements
 from nccl.core._calls.detours import Detours
 from nccl.core._calls.engine import Element
+from nccl.core._calls.records import CallRecord
 from nccl.core._lifecycle import dumping
-from nccl.core._lifecycle.owner import Owned
+from nccl.core._lifecycle.owner import Owned, afresh
 from nccl.core._states import ACTIONS, REFUSALS, Action, State
 
 _KEPT = "is kept, to be shrunk or aborted"
@@ -42,6 +43,9 @@ class Deadline(NamedTuple):
 class Link(Owned):
     """What the `Communicator` objects and resources over one handle share."""
 
+    #: When the program last heard of any communicator's failure.
+    last_heard = -math.inf
+
     def __init__(self, name: str, blocking: bool = True, parent: Link | None = None) -> None:
         super().__init__()
         self.id = self.name = name
@@ -54,6 +58,7 @@ class Link(Owned):
         self.keeps: bool = parent.keeps if parent else False  # its handle, when a call times out
         self.own_limit: float | None = parent.own_limit if parent else None
         self._stalled_at = 0
+        self._withdrawn: BaseException | None = None
         self._checker: object = None
         self._ranges: object = None
         self._fp8: tuple[int | None, str] | None = None
@@ -175,7 +180,7 @@ class Link(Owned):
             return Result.InProgress  # its worker asks the library, and two must not
         if self.verdict is not None:
             return getattr(self.verdict, "status", Result.Timeout)
-        launched = list(self.unissued)  # another thread may make a call meanwhile
+        launched = list(self.in_flight)  # another thread may make a call meanwhile
         status = self.holding(bindings.comm_get_async_error)
         if status != Result.InProgress and launched:
             self.launch_deferred(launched)
@@ -240,10 +245,10 @@ class Link(Owned):
             return self.report()
         error = self.verdict or self._locate(symbols.error(status, "this communicator's work"), "")
         self.record_failure(error)
-        raise error
+        raise afresh(error)
 
     def record_failure(self, error: BaseException) -> None:
-        self.heard = True
+        self.heard, Link.last_heard = True, time.monotonic()
         dumping.after(self, error)
 
     def _locate(self, error: NCCLError, call: str) -> NCCLError:
@@ -255,48 +260,50 @@ class Link(Owned):
         return self._locate(aborted, "")
 
     def failed(
-        self, error: BaseException, first: int, place: tuple[int, int] | None, shared: bool
+        self,
+        error: BaseException,
+        first: int,
+        culprit: CallRecord | None,
+        place: tuple[int, int] | None,
+        shared: bool,
     ) -> BaseException | None:
         """Act on a batch's failure, and return this link's own exception for it, if it has one.
 
-        The link's calls there began with the number `first`. `place` is that of the one at fault
-        in its group, if that is known, and `shared` says that other links had calls there too.
+        The link's calls there began with the number `first`. `culprit` is the one at fault, if that
+        is known, and `place` is its place in a group. `shared` says that other links had calls too.
         """
         if self.verdict is not None and isinstance(error, Exception):
-            try:
-                self._give_up()
-            except Exception as verdict:
-                return verdict
-        on_host = self.device < 0 and not self.closed
-        if shared and on_host and not place and self.status() == Result.Success:
+            return self._deliver_verdict()
+        in_step = self.attempt is not None and not self.attempt.returned
+        status = None
+        with suppress(NcclInvalid, NCCLError):
+            status = None if in_step else self.status()
+        if shared and self.device < 0 and not culprit and status == Result.Success:
             return None  # its own calls were done
-        self.flag_failed(first, first if place else self.begun)
+        first = culprit.sequence if culprit else first
+        self.flag_failed(first, first if culprit else self.begun)
         if isinstance(error, RanksDiffer):
             dumping.after(self, error)
         if not isinstance(error, NCCLError):
             return None
         if self.state >= State.ABORTING:
             return self.aborted_error(error.status)
-        calls = self.history(first)
-        if place:
-            call = f", in call {place[0]:,} of its group's {place[1]:,}: {calls[0]}"
-        elif len(calls) > 1:
-            call = f", in a group of {len(calls):,} calls: {'; '.join(map(str, calls[:3]))}"
-            call += "; and so on" * (len(calls) > 3)
-        else:
-            call = f", in call {first:,}: {calls[0]}" if calls else ""
-        error = self._locate(error, call)
-        if self.attempt and not self.attempt.returned:
-            dumping.after(self, error)  # the step decides what becomes of the link
-            return error
-        self.record_failure(error)
-        timed_out = error.status == Result.Timeout
-        if timed_out and (not shared or self.status() == Result.Timeout):
-            self.verdict = error
-            if not (self.keeps and self.move(State.STALLED)):
-                self.expire()
-        else:
+        calls = [culprit] if culprit else self.history(first)
+        error = self._locate(error, _in_words(calls, culprit and place))
+        if (
+            error.status == Result.Timeout
+            and not in_step
+            and (status == error.status or not shared)
+        ):
+            self.verdict, self.heard = error, False
+            self.move(State.STALLED)
+            return self._deliver_verdict()
+        if not in_step:  # a step decides by itself what becomes of the link
             self.move(State.FAILED)
+        if in_step or status == Result.Success:
+            dumping.after(self, error)
+        else:
+            self.record_failure(error)
         return error
 
     @property
@@ -313,8 +320,7 @@ class Link(Owned):
             with suppress(Closed):
                 status = self.holding(bindings.comm_get_async_error)
         self._stalled_at = self.oldest_unfinished
-        calls = self.history(self._stalled_at)[:1]
-        call = f", in call {calls[0].sequence:,}: {calls[0]}" if calls else ""
+        call = _in_words(self.history(self._stalled_at)[:1])
         if status in (Result.Success, Result.InProgress):
             keepable = self.keeps and self.identified and self.returned == self.begun
             fate = _KEPT if keepable else "has been aborted"
@@ -326,32 +332,34 @@ class Link(Owned):
 
     def time_out(self, seconds: float | None, awaited: str) -> None:
         self.stall(seconds, awaited)
-        self._give_up()
+        if error := self._deliver_verdict():
+            raise error
 
     def withdraw_verdict(self) -> bool:
         """Take back a timeout that nobody has heard of, if the call has finished after all."""
         finished = self.oldest_unfinished > self._stalled_at
         if self.heard or not finished or not isinstance(self.verdict, TimeoutError):
             return False
-        self.verdict = None
+        self._withdrawn, self.verdict = self.verdict, None  # another thread may be reading it
         return self.move(State.IN_PROGRESS, [State.STALLED])
 
     def report(self) -> None:
         """Raise the verdict, unless it can be withdrawn."""
         self.sweep()
-        if self.verdict is not None and not self.withdraw_verdict():
-            self._give_up()
+        if not self.withdraw_verdict() and (error := self._deliver_verdict()):
+            raise error
 
-    def _give_up(self) -> None:
+    def _deliver_verdict(self) -> BaseException | None:
+        """Carry out the verdict, and return it for the program to hear."""
         verdict = self.verdict
         if verdict is None:  # the watchdog has just withdrawn it
-            return
+            return None
         if not self.heard:
             self.flag_failed(self._stalled_at, self._stalled_at)
             self.record_failure(verdict)
         if isinstance(verdict, TimeoutError) and not (self.keeps and self.state is State.STALLED):
             self.expire()
-        raise verdict.with_traceback(None)
+        return afresh(verdict)
 
     def fp8_kind(self) -> tuple[int | None, str]:
         """Which fp8 encoding reductions here assume, if that is known, and where here is."""
@@ -362,8 +370,8 @@ class Link(Owned):
             self._fp8 = kinds[_faults.fp8_encoding(self.device)], where
         return self._fp8
 
-    def custom_op(self, op: Any, element: Element) -> int:
-        """The library's code for any `op` other than an `NcclRedOp`."""
+    def custom_op(self, op: Any, element: Element) -> tuple[int, object]:
+        """The library's code for an `op` that is no `NcclRedOp`, and any memory that it reads."""
         if hasattr(op, "_code_for"):
             return op._code_for(self, element)
         if type(op) not in (int, RedOp) and not isinstance(op, np.integer):
@@ -373,7 +381,16 @@ class Link(Owned):
             )
         code = integer("op", op, 0)
         known = self.custom_ops.get(code)
-        return code if known is None else known._code_for(self, element)
+        return (code, None) if known is None else known._code_for(self, element)
+
+
+def _in_words(calls: list[CallRecord], place: tuple[int, int] | None = None) -> str:
+    if place:
+        return f", in call {place[0]:,} of its group's {place[1]:,}: {calls[0]}"
+    if len(calls) > 1:
+        listed = "; ".join([*map(str, calls[:3]), *["and so on"] * (len(calls) > 3)])
+        return f", in a group of {len(calls):,} calls: {listed}"
+    return f", in call {calls[0].sequence:,}: {calls[0]}" if calls and calls[0].sequence else ""
 
 
 def _disown_in_child() -> None:

@@ -11,7 +11,7 @@ import atexit
 import os
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from nccl import _backend, _faults, bindings
 from nccl._errors import NCCLError
@@ -30,6 +30,14 @@ _SLOW_DESTROY = 30.0
 _being_freed: set[Owned] = set()
 #: Until it is freed, the library may write to a link of ours and read what that keeps.
 unfreed: set[Owned] = set()
+
+
+def afresh(error: BaseException) -> BaseException:
+    """A copy to raise, or to keep: a traceback would keep the program's arrays alive."""
+    kind, arguments, *attributes = cast("tuple[Any, ...]", error.__reduce__())
+    copy = kind(*arguments)
+    vars(copy).update(*attributes)
+    return copy
 
 
 class Attempt:
@@ -108,7 +116,7 @@ class Owned(LinkBase):
             self.expire()
             raise error
         if self._teardown_error:
-            raise self._teardown_error
+            raise afresh(self._teardown_error)
 
     @property
     def title(self) -> str:
@@ -132,7 +140,8 @@ class Owned(LinkBase):
         try:
             wait_until(lambda: bool(self.handle) or not self._may_get_handle(), None)
             if self.handle:
-                _backend.get().on_device(self.device, self._free)
+                _backend.get().select(self.device)
+                self._free()
             self.forget_work()
             self.kept, self.resources, self.custom_ops = [], {}, {}
             unfreed.discard(self)

@@ -21,7 +21,7 @@ from nccl.bindings._internal import native, symbols
 from nccl.core._calls.engine import defer_step, perform_steps
 from nccl.core._lifecycle import owner
 from nccl.core._lifecycle.link import Deadline, Link
-from nccl.core._lifecycle.owner import Attempt
+from nccl.core._lifecycle.owner import Attempt, afresh
 from nccl.core._states import State
 
 # How long a non-blocking call is given to return, or to refuse its arguments.
@@ -92,7 +92,8 @@ class Step:
             self.link.move(State.IN_PROGRESS, [State.READY])
 
     def perform(self, handle: int, stream: int) -> None:
-        _backend.get().on_device(self.links[0].device, lambda: self.call(handle))
+        _backend.get().select(self.links[0].device)
+        self.call(handle)
 
     def conclude(self) -> None:
         """Wait for what the library has left in progress, and learn who the child is."""
@@ -166,7 +167,7 @@ def _work(steps: list[Step], attempt: Attempt, early: bool, caller: int) -> None
     except BaseException as error:
         for step in steps:
             if step.child:
-                step.child.verdict = error
+                step.child.verdict = afresh(error)
             step.take_back()
         raise
     finally:
@@ -195,17 +196,19 @@ def _supervise(steps: list[Step]) -> None:
         has_handles = all(step.links[0].handle and step.links[-1].deadline for step in steps)
         return has_handles and time.monotonic() - start > _PATIENCE
 
-    def wait(_: int = 0) -> bool:
+    def wait() -> bool:
         worker.start()
         return wait_until(may_return, first.seconds) if early else worker.wait(first.seconds)
 
     error = None
     try:
-        # Holding the link tells a signal handler that it has interrupted a use of it.
-        if not (first.link.holding(wait) if first.link else wait()):
+        if not (first.link.awaiting(wait) if first.link else wait()):
             raise (error := expiry(first.seconds, first.awaited))
     except BaseException as raised:
-        if raised is error or not (attempt.done or all(step._unclaimed for step in steps)):
+        dropped = [step for step in steps if step.claim()]
+        for step in dropped:
+            step.take_back()
+        if raised is error or not (attempt.done or dropped == steps):
             how = "timed out" if raised is error else "was interrupted"
             for link in links:
                 link.flag_failed(link.begun, link.begun)
@@ -214,4 +217,4 @@ def _supervise(steps: list[Step]) -> None:
             links[0].expire()
         raise
     if worker.done and worker.error:
-        raise worker.error
+        raise afresh(worker.error)

@@ -7,6 +7,7 @@ the program is in a call of ours that can raise. Otherwise the process ends.
 from __future__ import annotations
 
 import faulthandler
+import functools
 import os
 import sys
 import time
@@ -14,7 +15,7 @@ from _queue import Empty
 from contextlib import suppress
 
 from nccl import _backend, _settings
-from nccl._errors import NcclInvalid
+from nccl._errors import NCCLError, NcclInvalid
 from nccl._waiting import Background, wait_until
 from nccl.core._calls import engine
 from nccl.core._lifecycle import dumping
@@ -28,52 +29,67 @@ _GRACE = 1.0
 _GRACE_IF_BLOCKED = 0.25
 _GRACE_AFTER_ABORT = 10.0
 
-_started: dict[str, object] = {}
+_unclaimed = [True]  # popping is atomic, so one thread becomes the watchdog
+_signal: int | None = None
 
 
 def start() -> None:
     """See that the watchdog runs, if this process has any use for it."""
-    number = _settings.dump_signal()
-    if number and _started.setdefault("signal", claim := [number]) is claim:
+    global _signal
+    if _signal is None and (number := _settings.dump_signal()):
+        _signal = number
         engine.catch_signal(number)
         engine.newly_watched.put(None)
-    if number or _backend.get().on_gpu:
-        thread = Background(_watch)
-        if _started.setdefault("thread", thread) is thread and not thread.start(or_here=False):
-            del _started["thread"]
+    if _unclaimed and (_signal or _backend.get().on_gpu):
+        Background(_watch).start(or_here=False)
 
 
 def _watch() -> None:
+    try:
+        _unclaimed.pop()
+    except IndexError:
+        return
     # For each link that has work out: the oldest call, and how long that has been the oldest.
     waits: dict[Link, tuple[int, float]] = {}
     sweeper = None
     while True:
-        with suppress(Empty):
-            patience = 0 if waits else _SIGNAL_TICK if "signal" in _started else None
-            while True:
-                if (link := engine.newly_watched.get(timeout=patience)) is not None:
-                    waits.setdefault(link, (0, 0.0))
-                link, patience = None, 0
+        _take_new_links(waits)
         if engine.signal_was_caught():
             _answer_signal()
-        if not waits:
-            continue
-        before = time.monotonic()
-        # Asking the GPU, or freeing a buffer, can block behind the very kernel that is stuck.
-        if sweeper is None or sweeper.done:
-            sweeper = _sweep(list(waits))
-        time.sleep(_TICK)
-        waits = _keep_time(waits, min(time.monotonic() - before, _LONGEST_TICK))
+        if waits:
+            before = time.monotonic()
+            if sweeper is None or sweeper.done:
+                sweeper = _start_sweep(list(waits))
+            time.sleep(_TICK)
+            waits = _keep_time(waits, min(time.monotonic() - before, _LONGEST_TICK))
 
 
-def _sweep(links: list[Link]) -> Background:
+def _take_new_links(waits: dict[Link, tuple[int, float]]) -> None:
+    patience = 0 if waits else _SIGNAL_TICK if _signal else None
+    with suppress(Empty):
+        while True:
+            if (link := engine.newly_watched.get(timeout=patience)) is not None:
+                waits.setdefault(link, (0, 0.0))
+            patience = 0
+
+
+def _start_sweep(links: list[Link]) -> Background:
+    """Asking the GPU can block behind the very kernel that is stuck, and so can a finalizer."""
+
     def sweep() -> None:
         for link in links:
-            _backend.get().on_device(link.device, link.sweep)
+            _backend.get().select(link.device)
+            if released := link.sweep():
+                Background(functools.partial(_let_go, link.device, released)).start()
 
     sweeper = Background(sweep)
     sweeper.start()
     return sweeper
+
+
+def _let_go(device: int, objects: list[object]) -> None:
+    _backend.get().select(device)
+    engine.let_go(objects)
 
 
 def _keep_time(
@@ -82,11 +98,10 @@ def _keep_time(
     later = {}
     for link, (oldest, waited) in waits.items():
         if link.keep_watching():
-            waited = waited + passed if link.oldest_unfinished == oldest else 0.0
-            if link.held_by_open_group or link.heard:
-                waited = 0.0
+            paused = link.held_by_open_group or link.heard or (link.hidden and link.marks)
+            waited = waited + passed if link.oldest_unfinished == oldest and not paused else 0.0
             later[link] = link.oldest_unfinished, waited
-            with suppress(NcclInvalid):
+            with suppress(NcclInvalid, NCCLError):  # a variable has gone bad, or the link has
                 _judge(link, waited)
     return later
 
@@ -95,14 +110,15 @@ def _judge(link: Link, waited: float) -> None:
     seconds = link.limit
     if seconds is None or waited < seconds or link.verdict is not None:
         return
-    # synchronize and the steps have limits of their own.
-    if link.held and (link.returned == link.begun or (link.attempt and not link.attempt.done)):
+    if link.awaited or (link.attempt and not link.attempt.done):
         return
     link.stall(seconds, "a call to finish")
     Background(lambda: _enforce(link, seconds)).start()
 
 
 def _enforce(link: Link, seconds: float) -> None:
+    since = time.monotonic() - seconds
+
     def settled() -> bool:
         return link.heard or link.closed or link.verdict is None or link.withdraw_verdict()
 
@@ -112,7 +128,10 @@ def _enforce(link: Link, seconds: float) -> None:
         link.close("was aborted when a wait timed out", abort=True)
         if wait_until(lambda: link.heard, _GRACE_AFTER_ABORT):
             return
-    elif wait_until(settled, max(seconds, _GRACE) if link.keeps else _GRACE):
+    elif (
+        wait_until(settled, max(seconds, _GRACE) if link.keeps else _GRACE)
+        or Link.last_heard > since
+    ):
         return
     if (verdict := link.verdict) is not None:
         _end_process(link, verdict)
@@ -139,23 +158,18 @@ def _end_process(link: Link, verdict: BaseException) -> None:
     os._exit(EXIT_STATUS)
 
 
-def _signal() -> int:
-    claim = _started["signal"]
-    assert isinstance(claim, list)
-    return claim[0]
-
-
 def _answer_signal() -> None:
     writer = Background(lambda: dumping.dump("signal"))
     writer.start()
     writer.wait(_GRACE_AFTER_ABORT)
-    engine.release_signal(_signal(), deliver=True)
+    engine.release_signal(_signal or 0, deliver=True)
 
 
 def _start_afresh() -> None:
-    if "signal" in _started:
-        engine.release_signal(_signal(), deliver=False)
-    _started.clear()
+    global _signal
+    if _signal:
+        engine.release_signal(_signal, deliver=False)
+    _signal, _unclaimed[:] = None, [True]
 
 
 os.register_at_fork(after_in_child=_start_afresh)

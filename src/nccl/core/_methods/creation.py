@@ -144,9 +144,16 @@ class Creation(Linked):
 
     @classmethod
     def _made_by(cls, link: Link, step: Step) -> Self:
-        comm = cls()._adopt(link)
-        step.submit()
-        return comm
+        return cls()._make(link, step)
+
+    def _make(self, link: Link, step: Step) -> Self:
+        try:
+            self._adopt(link)
+            step.submit()
+        except BaseException:
+            step.cancel()
+            raise
+        return self
 
     @classmethod
     def init(
@@ -181,9 +188,7 @@ class Creation(Linked):
         """`init`, into a communicator that is null or closed."""
         if not self._link.closed:
             raise NcclInvalid("this communicator is already initialized: destroy it first.")
-        link, step = _joining(nranks, rank, unique_id, config, (timeout, call_timeout))
-        self._adopt(link)
-        step.submit()
+        self._make(*_joining(nranks, rank, unique_id, config, (timeout, call_timeout)))
 
     @classmethod
     def init_all(

@@ -13,8 +13,7 @@ from nccl.core._calls import refusals
 from nccl.core._calls.engine import Described, Group
 from nccl.core._calls.staging import stage
 from nccl.core._lifecycle.link import Link
-from nccl.core._methods.linked import call_limit
-from nccl.core._methods.uneven import Uneven
+from nccl.core._methods.linked import Linked, call_limit
 from nccl.core.constants import CURRENT_STREAM
 from nccl.core.typing import MAX
 
@@ -27,7 +26,7 @@ T = TypeVar("T")
 _SIZE = struct.Struct("<q")
 
 
-class Everyday(Uneven):
+class Everyday(Linked):
     """All but `sendrecv` return when the call has finished, so they cannot be grouped."""
 
     def barrier(self, *, timeout: float | None = None) -> None:

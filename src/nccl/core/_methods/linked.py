@@ -17,8 +17,6 @@ from nccl.core._lifecycle.link import Link
 from nccl.core._states import State
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
-
     from nccl.core.typing import NcclStreamSpec
 
 # Nothing is mapped this low, so no stream's handle is here. 1 and 2 name CUDA's default streams.
@@ -40,7 +38,7 @@ class Linked(Collectives):
     def __init__(self, ptr: SupportsIndex | None = None) -> None:
         self._adopt(Link.of(ptr))
 
-    def _adopt(self, link: Link) -> Self:
+    def _adopt(self, link: Link) -> None:
         if (former := self._link) is not None:
             # Another thread may be looking at it, with no lock on a free-threaded Python.
             link.kept.append(former)
@@ -48,7 +46,6 @@ class Linked(Collectives):
             watchdog.start()
         link.users += 1
         self._link = link
-        return self
 
     def _ready(self, operation: str = "call") -> Link:
         link = self._link
@@ -138,7 +135,7 @@ class Linked(Collectives):
             return True
 
         try:
-            in_time = link.holding(lambda _: wait_until(finished, seconds))
+            in_time = link.awaiting(lambda: wait_until(finished, seconds))
         except KeyboardInterrupt:
             link.expire("was aborted when its wait was interrupted")
             raise

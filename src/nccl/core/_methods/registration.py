@@ -22,7 +22,7 @@ from nccl.core.resources import (
     CustomRedOp,
     RegisteredBufferHandle,
     RegisteredWindowHandle,
-    holding,
+    keeping,
 )
 from nccl.core.typing import NcclDataType, _numpy_dtype
 
@@ -77,7 +77,7 @@ class Registration(Linked):
         """Register memory for zero-copy transfers. The handle keeps it alive until closed."""
         link = self._ready()
         view = Described(link, buffer, "buffer", CURRENT_STREAM)
-        return holding(RegisteredBufferHandle(link, view.ptr, view.nbytes), view)
+        return keeping(RegisteredBufferHandle(link, view.ptr, view.nbytes), view)
 
     def register_window(
         self, buffer: NcclBufferSpec, flags: WindowFlag | None = None
@@ -85,7 +85,7 @@ class Registration(Linked):
         """Register memory from `mem_alloc` as a window. Every rank must call it."""
         link = self._ready()
         view = Described(link, buffer, "buffer", CURRENT_STREAM, written=True)
-        return holding(RegisteredWindowHandle(link, view.ptr, view.nbytes, flags), view)
+        return keeping(RegisteredWindowHandle(link, view.ptr, view.nbytes, flags), view)
 
     def create_pre_mul_sum(
         self, scalar: NcclScalarSpec, datatype: NcclDataType | None = None
@@ -122,7 +122,7 @@ class Registration(Linked):
                 )
         residences = bindings.ScalarResidence
         residence = residences.HostImmediate if immediate else residences.Device
-        return holding(CustomRedOp(link, view.ptr, wanted, residence), view)
+        return keeping(CustomRedOp(link, view.ptr, wanted, residence), view)
 
     def close_all_resources(self) -> None:
         """Close every registration and reduction made from this communicator."""

@@ -1,0 +1,195 @@
+# The collectives in which each rank has its own count.
+#
+# Their table has four rows, with an entry for each rank, in the library's elements: the counts to
+# send, where those start, and the same two to receive.
+
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.stdlib cimport qsort
+from libc.string cimport memset
+
+from collections.abc import Sequence
+
+
+ctypedef struct Span:
+    char* start
+    char* end
+    bint written
+
+
+cdef bytes zeroed(size_t size):
+    cdef bytes block = PyBytes_FromStringAndSize(NULL, size)
+    memset(PyBytes_AS_STRING(block), 0, size)
+    return block
+
+
+cdef int read_row(size_t* row, values, int nranks, str name) except -1:
+    cdef long long number
+    cdef int rank, overflow
+    if type(values) is not list:
+        values = values.tolist() if hasattr(values, "tolist") else values
+        values = list(values) if isinstance(values, Sequence) else []
+    if len(<list>values) != nranks:
+        raise refusals.not_for_each_rank(name, nranks)
+    for rank in range(nranks):
+        value = (<list>values)[rank]
+        number = PyLong_AsLongLongAndOverflow(value, &overflow) if type(value) is int else -1
+        row[rank] = number if 0 <= number <= 1LL << 62 else refusals.count_or_raise(name, value)
+    return 0
+
+
+cdef Py_ssize_t read_blocks(
+    size_t* row, int nranks, View* view, counts, displs, tuple names
+) except -1:
+    """Fill in two rows, and return the sum of the counts. `names` are the three arguments'."""
+    cdef size_t* starts = row + nranks
+    cdef size_t total = 0, parts = (<Element>view.element).parts
+    cdef int rank
+    read_row(row, counts, nranks, names[1])
+    if displs is not None:
+        read_row(starts, displs, nranks, names[2])
+    for rank in range(nranks):
+        if displs is None:
+            starts[rank] = total
+        if not row[rank]:  # an empty block may be given any place
+            starts[rank] = 0
+        if starts[rank] + row[rank] > view.count:
+            needed = starts[rank] + row[rank]
+            if displs is None:
+                needed = total + sum([row[later] for later in range(rank, nranks)])
+            raise refusals.too_small(names[0], view.count, needed)
+        total += row[rank]
+        row[rank] *= parts
+        starts[rank] *= parts
+    return total
+
+
+cdef int earlier_span(const void* one, const void* other) noexcept nogil:
+    return ((<Span*>one).start > (<Span*>other).start) - ((<Span*>one).start < (<Span*>other).start)
+
+
+cdef Span* list_spans(Span* spans, size_t* row, int nranks, View* view, bint written) noexcept:
+    cdef size_t size = (<Element>view.element).part_size
+    cdef int rank
+    for rank in range(nranks):
+        if row[rank]:
+            spans.start = view.ptr + size * row[nranks + rank]
+            spans.end, spans.written = spans.start + size * row[rank], written
+            spans += 1
+    return spans
+
+
+cdef bint collide(Span* first, Span* end) noexcept:
+    """Whether any of these spans overlaps one that is written."""
+    cdef char* read_until = NULL
+    cdef char* written_until = NULL
+    qsort(first, end - first, sizeof(Span), earlier_span)
+    while first < end:
+        if first.start < written_until or (first.written and first.start < read_until):
+            return True
+        if first.written:
+            written_until = first.end
+        read_until = max(read_until, first.end)
+        first += 1
+    return False
+
+
+cdef int uneven(
+    LinkBase link, Kind kind, sendbuf, recvbuf, sendcounts, recvcounts, sdispls, rdispls, op, stream
+) except -1:
+    cdef Call call
+    cdef View s, r
+    cdef int n = link.nranks, rank = link.rank
+    cdef size_t total, received_total, own
+    begin(&call, kind, NONE)
+    sent = readable(link, sendbuf, &s, "sendbuf", stream)
+    received = writable(link, recvbuf, &r, "recvbuf", stream)
+    same_element(&s, &r, "recvbuf", kind != REDUCE_SCATTER_V)
+    cdef size_t parts = (<Element>s.element).parts, size = (<Element>s.element).part_size
+    block = zeroed(n * (4 * sizeof(size_t) + 2 * sizeof(Span)))
+    cdef size_t* out = <size_t*>PyBytes_AS_STRING(block)
+    cdef size_t* into = out + 2 * n
+    cdef Span* spans = <Span*>(out + 4 * n)
+    call.send, call.recv, call.extra, call.link = s.ptr, r.ptr, out, <PyObject*>link
+
+    if kind == REDUCE_SCATTER_V:
+        total = read_blocks(out, n, &s, sendcounts, None, ("sendbuf", "counts"))
+        holds_exactly(&s, total, "sendbuf")
+        holds_at_least(&r, out[rank] // parts, "recvbuf")
+        apart(s.ptr, s.nbytes, r.ptr, size * out[rank], size * out[n + rank], "scatter")
+        as_reduction(link, &call, &s, 0, op)
+    else:
+        if kind == ALL_TO_ALL_V:
+            total = read_blocks(out, n, &s, sendcounts, sdispls, ALLTOALLV_SENT)
+        names = ALLTOALLV_RECEIVED if kind == ALL_TO_ALL_V else ("recvbuf", "counts", "displs")
+        received_total = read_blocks(into, n, &r, recvcounts, rdispls, names)
+        end = list_spans(spans, into, n, &r, True)
+        if rdispls is not None and collide(spans, end):
+            raise refusals.blocks_overlap(names[2])
+        own = into[rank] // parts
+        if kind == ALL_GATHER_V:
+            holds_exactly(&s, own, "sendbuf")
+            end[0] = Span(s.ptr, s.ptr + s.nbytes, False)
+            if own and s.ptr != r.ptr + size * into[n + rank] and collide(spans, end + 1):
+                raise refusals.overlap("gather")
+        else:
+            if s.ptr < r.ptr + r.nbytes and r.ptr < s.ptr + s.nbytes:
+                if collide(spans, list_spans(end, out, n, &s, False)):
+                    raise refusals.overlap("never")
+            if out[rank] != into[rank]:
+                raise refusals.own_counts_differ(out[rank] // parts, own)
+            if sdispls is None and rdispls is None:
+                if total < s.count:
+                    refusals.doubt_rows("sendcounts", sendbuf, s.count, sendcounts)
+                if received_total < r.count:
+                    refusals.doubt_rows("recvcounts", recvbuf, r.count, recvcounts)
+        as_move(&call, &s, 0)
+    call.layout = 0
+    choose_stream(link, &call, stream, &s, &r, sent, received)
+    return dispatch(link, &call, sent, received, stream, block)
+
+
+cdef tuple ALLTOALLV_SENT = ("sendbuf", "sendcounts", "sdispls")
+cdef tuple ALLTOALLV_RECEIVED = ("recvbuf", "recvcounts", "rdispls")
+
+
+cdef int perform_uneven(void* comm, Call* a, size_t* table) except? -42 nogil:
+    cdef int n = (<LinkBase>a.link).nranks, status, ended
+    if a.record.kind == ALL_TO_ALL_V and (<LinkBase>a.link).lists_counts:
+        return c.ncclAlltoAllv(
+            a.send, table, table + n, a.recv, table + 2 * n, table + 3 * n, a.datatype, comm,
+            a.stream,
+        )
+    if (status := c.ncclGroupStart()) != c.ncclSuccess:
+        return status
+    try:
+        status = perform_for_each_rank(comm, a, table, n)
+    finally:
+        ended = c.ncclGroupEnd()
+    return status or ended
+
+
+cdef int perform_for_each_rank(void* comm, Call* a, size_t* table, int n) except? -42 nogil:
+    cdef size_t size = (<Element>a.record.element).part_size, sent, received
+    cdef int peer, status
+    cdef bint own
+    cdef char* send
+    cdef char* recv
+    for peer in range(n):
+        own = peer == (<LinkBase>a.link).rank
+        sent, send = table[peer], <char*>a.send + size * table[n + peer]
+        received, recv = table[2 * n + peer], <char*>a.recv + size * table[3 * n + peer]
+        if a.record.kind == REDUCE_SCATTER_V:
+            status = c.ncclReduce(
+                send, recv if own else NULL, sent, a.datatype, <c.ncclRedOp_t>a.record.op, peer,
+                comm, a.stream,
+            )
+        elif a.record.kind == ALL_GATHER_V or n == 1:
+            status = c.ncclBroadcast(
+                send if own else recv, recv, received, a.datatype, peer, comm, a.stream
+            )
+        else:
+            status = c.ncclSend(send, sent, a.datatype, peer, comm, a.stream)
+            status = status or c.ncclRecv(recv, received, a.datatype, peer, comm, a.stream)
+        if status != c.ncclSuccess:
+            return status
+    return c.ncclSuccess
