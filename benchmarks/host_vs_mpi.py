@@ -23,6 +23,7 @@ import struct
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -122,7 +123,7 @@ def be_a_rank(options: argparse.Namespace) -> None:
         rows = list(map(job.scale, SCALING_SIZES) if scaling else job.comparisons())
         job.comm.destroy()
     except Exception:
-        sys.excepthook(*sys.exc_info())
+        traceback.print_exc()
         MPI.COMM_WORLD.Abort(1)  # Or the other ranks would wait in MPI for ever.
         raise
     if MPI.COMM_WORLD.rank == 0:
