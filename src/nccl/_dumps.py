@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
+from collections.abc import Callable
 from typing import Any, TypedDict
 
 FORMAT = "nccl4py-dump"
@@ -67,11 +68,11 @@ def write(folder: str, reason: str, fields: list[str], communicators: list[Commu
     return path
 
 
-def read(path: str) -> Dump:
+def read(path: str, parse: Callable[[bytes], Any] = json.loads) -> Dump:
     with open(path, "rb") as file:
         text = file.read()
     try:
-        dump: Any = json.loads(text)
+        dump: Any = parse(text)
     except ValueError:
         ours = FORMAT.encode() in text[:40] or not text
         problem = "is cut off or damaged: copy it again" if ours else "is not a dump: remove it"

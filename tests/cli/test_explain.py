@@ -41,7 +41,7 @@ def entry(rank, nranks, calls, name="tp", error=""):
 def dump_text(pid, entries, time=1e9):
     head = {"format": _dumps.FORMAT, "version": 1, "host": "node", "pid": pid, "time": time}
     rest = {"reason": "timeout", "fields": CallRecord._fields, "communicators": entries}
-    return json.dumps(head | rest)
+    return json.dumps(head | rest, separators=(",", ":"))
 
 
 @pytest.fixture
@@ -94,8 +94,8 @@ def test_a_rank_that_has_stopped(explain):
             [history(1, "failed"), []], "call 1 .*rank 1 made no collective", id="the first call"
         ),
         pytest.param(
-            [history(3, "failed", where="a.py:9"), history(2, where="a.py:7")],
-            r"wait.* at a\.py:9; rank 1 stopped after call 2 at a\.py:7",
+            [history(3, "failed", where="a.py:9"), history(2, where="]]}.py:7")],
+            r"wait.* at a\.py:9; rank 1 stopped after call 2 at \]\]}\.py:7",
             id="lines",
         ),
         pytest.param(
@@ -183,9 +183,9 @@ GOOD = dump_text(1, [entry(0, 1, history(1))])
         ("a.json.12.partial", GOOD, "is cut off"),
         ("a.json", "[1]", "is not a dump"),
         ("notes\x1b.txt", "", r"notes\x1b.txt is not a dump"),
-        ("a.json", GOOD.replace('"version": 1', '"version": 2'), "has format version 2"),
+        ("a.json", GOOD.replace('"version":1', '"version":2'), "has format version 2"),
         ("a.json", GOOD.replace('"calls"', '"other"'), "is damaged"),
-        ("a.json", GOOD.replace('"rank": 0', '"rank": "0"'), "is damaged"),
+        ("a.json", GOOD.replace('"rank":0', '"rank":"0"'), "is damaged"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_named_and_the_rest_are_used(

@@ -1,5 +1,6 @@
-"""Which GPU each rank gets, on made-up variables and a made-up runtime."""
+"""Which GPU each rank gets, on made-up variables, and a made-up runtime or the mock HIP."""
 
+import contextlib
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import nccl.core as nccl
 from nccl import _runtime
 from nccl._launch import gpus, launchers, rendezvous
+from support.scripts import finish, start_script
 
 pytestmark = pytest.mark.thread_unsafe(reason="changes the environment")
 
@@ -114,3 +116,42 @@ def test_each_machine_is_counted_by_itself(join):
 def test_two_ranks_on_one_gpu_are_named_with_the_cause(join, template, seen, words):
     with pytest.raises(nccl.NcclInvalid, match=words):
         join(template, seen)
+
+
+JOIN = """
+import nccl.core as nccl
+from nccl import _runtime
+
+try:
+    with nccl.Communicator.from_env(timeout=80) as comm:
+        print(comm.local_rank, _runtime.find().bus_id(_runtime.get_device()))
+except nccl.NcclInvalid as error:
+    print(error)
+"""
+
+
+def said_by_tasks(template, visible, folder):
+    with contextlib.ExitStack() as stack:
+        tasks = []
+        for rank, numbers in enumerate(visible):
+            env = dict(
+                word.split("=") for word in template.format(rank=rank, n=len(visible)).split()
+            )
+            env |= {"HIP_VISIBLE_DEVICES": numbers, "NCCL4PY_RENDEZVOUS_DIR": folder}
+            tasks.append(stack.enter_context(start_script(JOIN, env=env)))
+        return [finish(task, 100).splitlines()[-1] for task in tasks]
+
+
+@pytest.mark.real_rccl
+def test_rccl_takes_tasks_that_are_bound_to_gpus(tmp_path):
+    said = said_by_tasks(SRUN, ["0,1", "2,3", "2,3"], tmp_path)
+    assert [line[0] for line in said] == ["0", "1", "2"]
+    buses = [int(line.split(":")[1], 16) for line in said]
+    assert [bus - buses[0] for bus in buses] == [0, 2, 3]
+
+
+@pytest.mark.real_rccl
+def test_one_gpu_for_two_ranks_is_refused_before_rccl_sees_it(tmp_path):
+    for line in said_by_tasks(TORCHRUN, ["5", "5"], tmp_path):
+        assert "ranks 0 and 1 would both use GPU 0 (0000:" in line
+        assert "unset HIP_VISIBLE_DEVICES" in line

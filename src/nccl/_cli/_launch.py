@@ -45,7 +45,7 @@ def launch(
         _catching_signals() as signals,
         contextlib.closing(Job()) as job,
     ):
-        dumps = _settings.dump_folder() or os.path.join(job.folder, "dumps")
+        dumps = os.path.abspath(_settings.dump_folder() or os.path.join(job.folder, "dumps"))
         if explain:
             environment["NCCL4PY_DUMP_DIR"] = dumps
             environment["NCCL4PY_DUMP_SIGNAL"] = signal.Signals(dump_signal or signal.SIGTERM).name

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import functools
+import json
 import operator
 import os
 from dataclasses import dataclass, field
@@ -78,7 +80,7 @@ def read_folder(folder: str, since: float = 0) -> Job:
         names = sorted(os.listdir(folder))
     except OSError as error:
         raise NcclInvalid(f"{folder} must be a folder of dumps: {error.strerror}") from None
-    job, shared = Job(), {}
+    job = Job()
     for name in names:
         path = os.path.join(folder, name)
         try:
@@ -86,8 +88,8 @@ def read_folder(folder: str, since: float = 0) -> Job:
                 raise _dumps.UnreadableDump(f"{path} is cut off: its rank ended as it wrote.")
             if not (name.endswith(_dumps.SUFFIX) and os.path.isfile(path)):
                 raise _dumps.UnreadableDump(f"{path} is not a dump, and is passed over.")
-            if (dump := _dumps.read(path))["time"] >= since:
-                _add(job, dump, shared)
+            if (dump := _dumps.read(path, _parse_all_but_calls))["time"] >= since:
+                _add(job, dump)
         except (_dumps.UnreadableDump, OSError) as error:
             job.complaints.append(str(error))
         except (LookupError, TypeError, ValueError, RecursionError):
@@ -95,10 +97,10 @@ def read_folder(folder: str, since: float = 0) -> Job:
     return job
 
 
-def _add(job: Job, dump: _dumps.Dump, shared: dict[Any, Any]) -> None:
+def _add(job: Job, dump: _dumps.Dump) -> None:
     # One whose rank is not known yet shows as a call of its parent's.
     entries = [each for each in dump["communicators"] if 0 <= each["rank"] < each["nranks"]]
-    for entry, member in [(each, _member(dump, each, shared)) for each in entries]:
+    for entry, member in [(each, _member(dump, each)) for each in entries]:
         new = Communicator(str(entry["name"]), operator.index(entry["nranks"]))
         members = job.communicators.setdefault(entry["id"], new).members
         if member.rank not in members or members[member.rank].time < member.time:
@@ -106,13 +108,48 @@ def _add(job: Job, dump: _dumps.Dump, shared: dict[Any, Any]) -> None:
     job.times.append(float(dump["time"]))
 
 
-def _member(dump: _dumps.Dump, entry: _dumps.Communicator, shared: dict[Any, Any]) -> Member:
+def _parse_all_but_calls(text: bytes) -> Any:
+    """A dump whose lists of calls are still text. They are nearly all of it, and mostly alike."""
+    head, *rest = text.split(b'"calls":[[')
+    parts = [each.partition(b"]]}") for each in rest]
+    try:
+        dump = json.loads(head + b"".join(b'"calls":null}' + after for _, _, after in parts))
+        holes = [entry for entry in dump["communicators"] if entry["calls"] is None]
+        for entry, (calls, _, _) in zip(holes, parts, strict=True):
+            entry["calls"] = b"[[%s]]" % calls
+    except (LookupError, TypeError, ValueError):
+        return json.loads(text)
+    return dump
+
+
+def _member(dump: _dumps.Dump, entry: _dumps.Communicator) -> Member:
+    calls: Any = entry["calls"]
+    text = calls if isinstance(calls, bytes) else json.dumps(calls).encode()
+    return Member(
+        process=(str(dump["host"]), dump["pid"]),
+        time=float(dump["time"]),
+        rank=operator.index(entry["rank"]),
+        error=str(entry["error"]),
+        begun=operator.index(entry["collectives"]),
+        **_summary(tuple(dump["fields"]), text),
+    )
+
+
+@functools.lru_cache(256)
+def _one_copy(signatures: tuple[Signature, ...]) -> tuple[Signature, ...]:
+    return signatures
+
+
+@functools.lru_cache(256)
+def _summary(fields: tuple[str, ...], text: bytes) -> dict[str, Any]:
+    """The fields of `Member` that follow from its calls."""
+
     def columns(*names: str) -> Any:
-        return operator.itemgetter(*map(dump["fields"].index, names))
+        return operator.itemgetter(*map(fields.index, names))
 
     number, kind, progress = map(columns, ("collective", "kind", "progress"))
     whole, kind_and_peer = columns(*CallRecord._fields), columns("kind", "peer")
-    calls = entry["calls"]
+    calls = json.loads(text)
     collectives = list(filter(number, calls))
     others = [call for call in calls if not number(call)] if len(calls) > len(collectives) else []
     signatures = tuple(map(columns(*SIGNATURE), collectives))
@@ -127,13 +164,8 @@ def _member(dump: _dumps.Dump, entry: _dumps.Communicator, shared: dict[Any, Any
                 met = number(call)
                 break
     complete = not calls or columns("sequence")(calls[0]) == 1
-    return Member(
-        process=(str(dump["host"]), dump["pid"]),
-        time=float(dump["time"]),
-        rank=operator.index(entry["rank"]),
-        error=str(entry["error"]),
-        begun=operator.index(entry["collectives"]),
-        signatures=shared.setdefault(signatures, signatures),
+    return dict(
+        signatures=_one_copy(signatures),
         last=CallRecord(*whole(collectives[-1])) if collectives else None,
         held_in=CallRecord(*whole(held_in)) if held_in else None,
         finished=finished,
