@@ -45,7 +45,11 @@ class BuildBinaries(build_ext):
         for ext in self.extensions:
             if ext.name != HOST_MODULE:
                 (translated,) = cythonize(
-                    [ext], build_dir="build", include_path=["src"], compiler_directives=DIRECTIVES
+                    [ext],
+                    build_dir="build",
+                    include_path=["src"],
+                    compiler_directives=DIRECTIVES,
+                    cache="CYTHON_CACHE_DIR" in os.environ,
                 )
                 ext.sources = translated.sources
         self.parallel = self.parallel or True

@@ -107,7 +107,7 @@ class Runner:
         return self.logs / f"{task.name.replace(' ', '-')}.log"
 
     def _perform(self, task: Task) -> Result:
-        print(f"{'started':<17}{task.name}", flush=True)
+        print(f"{'started':<17}{task.name}\n", end="", flush=True)
         started, log, folder = time.monotonic(), self._log(task), tempfile.mkdtemp(dir=self.scratch)
         log.with_suffix(".json").unlink(missing_ok=True)
         env = {name: value for name, value in os.environ.items() if not _DROPPED.fullmatch(name)}
@@ -135,5 +135,5 @@ class Runner:
         else:
             shutil.rmtree(folder)
             log.with_suffix(".json").write_text(json.dumps([self.source, asdict(result)]))
-        print(*lines, sep="\n", flush=True)
+        print("\n".join(lines) + "\n", end="", flush=True)
         return result

@@ -58,7 +58,8 @@ _wheel() {
 
 build() {
     need_python "$1" "$2"
-    _wheel "$1" "$2" ccache
+    # The generated C is the same for every Python, and so is the host backend.
+    CYTHON_CACHE_DIR=$CACHE/translated/$(sha256sum <"$SDIST" | cut -c -10) _wheel "$1" "$2" ccache
     note "$(du -k --apparent-size ./*.whl | cut -f1) KiB"
     publish wheel ./*.whl
 }
