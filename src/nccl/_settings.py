@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
-_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)
+_SWITCH: dict[str, bool] = dict.fromkeys(("1", "true", "yes", "on"), True)
 _SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
 _BACKENDS = {"host": "host", "rccl": "rccl"}
 _SECONDS_IN = {"ms": 0.001, "sec": 1, "s": 1, "min": 60, "m": 60, "h": 3600, "": 1}

@@ -47,7 +47,7 @@ ABORTING    refuse  refuse   refuse  refuse  refuse  refuse  skip     skip
 CLOSED      refuse  refuse   refuse  refuse  refuse  refuse  skip     skip
 """
 _OPERATIONS, *_ROWS = (line.split() for line in _TABLE.strip().splitlines())
-ACTIONS = {
+ACTIONS: dict[State, dict[str, Action]] = {
     State[name]: dict(zip(_OPERATIONS, map(Action, row), strict=True)) for name, *row in _ROWS
 }
 

@@ -10,6 +10,7 @@ from nccl._deferred import defer
 from nccl._integers import integer
 from nccl.bindings import Result
 from nccl.bindings._internal import symbols
+from nccl.core._calls.engine import with_own_methods
 from nccl.core._calls.records import CallRecord
 from nccl.core._device_api import unsupported_method
 from nccl.core._lifecycle.steps import Destroy, Step
@@ -46,6 +47,7 @@ defer(
 )
 
 
+@with_own_methods
 class Communicator(Everyday, Bootstrap, Registration, Properties):
     """A group of ranks that communicate. Make one with `from_env`, `init` or their kin.
 

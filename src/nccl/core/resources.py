@@ -98,6 +98,8 @@ class CommResource:
 class RegisteredBufferHandle(CommResource):
     """Memory registered for zero-copy transfers, from `Communicator.register_buffer`."""
 
+    _handle: int
+
     def __init__(self, comm: Link | SupportsIndex, buffer_ptr: int, size: int) -> None:
         super().__init__(comm)
         self._size = size
@@ -190,6 +192,8 @@ class RegisteredWindowHandle(CommResource):
 
 class CustomRedOp(CommResource):
     """A pre-multiplied sum, from `Communicator.create_pre_mul_sum`. Pass it as `op`."""
+
+    _code: int
 
     def __init__(
         self,

@@ -58,6 +58,22 @@ cdef int gather_to(LinkBase link, sendbuf, recvbuf, int root, stream, config) ex
     return submit(link, &call, &s, &r, sent, received, stream, config)
 
 
+cdef extern from *:
+    """
+    #define rebound(kind, method) \
+        PyDescr_NewMethod((PyTypeObject*)kind, ((PyMethodDescrObject*)method)->d_method)
+    """
+    object rebound(object kind, object method)
+
+
+def with_own_methods(kind):
+    """Give a subclass the compiled methods as its own: Python calls inherited ones more slowly."""
+    for name, method in vars(Collectives).items():
+        if type(method) is type(Collectives.allreduce) and getattr(kind, name) is method:
+            setattr(kind, name, rebound(kind, method))
+    return kind
+
+
 cdef class Collectives:
     """The compiled half of `Communicator`."""
 

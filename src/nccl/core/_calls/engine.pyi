@@ -13,6 +13,7 @@ from nccl.core.resources import CustomRedOp
 from nccl.core.typing import NcclBufferSpec, NcclRedOp, NcclStreamSpec
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Class = TypeVar("_Class", bound=type)
 _Result = TypeVar("_Result")
 
 newly_watched: SimpleQueue[Any]
@@ -141,6 +142,7 @@ class Group:
     def __del__(self) -> None: ...
     def __call__(self, function: _Function) -> _Function: ...
 
+def with_own_methods(kind: _Class) -> _Class: ...
 def stream_handle(link: LinkBase, stream: object) -> int: ...
 def submit_function(
     link: LinkBase,

@@ -27,7 +27,7 @@ cdef inline int submit(
     return dispatch(link, call, sent, received, stream, config)
 
 
-cdef inline int dispatch(LinkBase link, Call* call, sent, received, stream, other) except -1:
+cdef int dispatch(LinkBase link, Call* call, sent, received, stream, other) except -1:
     cdef int status = c.ncclInternalError
     cdef native.ThreadState* thread
     cdef unsigned int bit = 1u << call.record.kind

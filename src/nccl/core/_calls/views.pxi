@@ -93,11 +93,11 @@ cdef inline PyObject* element_of_tensor(dlpack.Tensor* tensor, str name) except 
     return <PyObject*>element
 
 
-cdef int measure(
+cdef inline int measure(
     View* view, int ndim, int64_t* shape, int64_t* strides, int64_t unit, str name
 ) except -1:
     """Fill in the count and layout, or refuse elements that are not one dense block."""
-    cdef int64_t count = 1, step = unit
+    cdef int64_t count = 1
     cdef bint c_order = True
     cdef int axis
     for axis in range(ndim - 1, -1, -1):
@@ -108,6 +108,14 @@ cdef int measure(
     view.layout = 0
     if c_order or count == 0:
         return 0
+    return measure_permuted(view, ndim, shape, strides, unit, name)
+
+
+cdef int measure_permuted(
+    View* view, int ndim, int64_t* shape, int64_t* strides, int64_t unit, str name
+) except -1:
+    cdef int64_t count = view.count, step = unit
+    cdef int axis
     # Dense means that some order of the axes is C order.
     while step != count * unit:
         for axis in range(ndim):
@@ -152,7 +160,7 @@ cdef int view_ndarray(array, View* view, str name) except -1:
         PyBuffer_Release(&exported)
 
 
-cdef int view_tensor(tensor, View* view, str name) except -1:
+cdef inline int view_tensor(tensor, View* view, str name) except -1:
     cdef dlpack.Tensor shown
     view.framework = TORCH
     if torch_table == NULL:
@@ -283,7 +291,7 @@ cdef inline object view_of(array, View* view, str name, stream):
     return array
 
 
-cdef inline object readable(LinkBase link, array, View* view, str name, stream):
+cdef object readable(LinkBase link, array, View* view, str name, stream):
     owner = view_of(array, view, name, stream)
     if view.device != link.device and view.count:
         foreign.check_place(name, <size_t>view.ptr, view.device, link.device)

@@ -63,7 +63,7 @@ class Owned(LinkBase):
         self.custom_ops: dict[int, Any] = {}  # those of the resources, by their codes
         self._unclaimed = [True]  # popping is atomic, so one thread becomes the owner
         self._destroying = False
-        self._teardown_error: Exception | None = None
+        self._teardown_error: BaseException | None = None
 
     def close(self, why: str, abort: bool) -> None:
         """Close the link and start to free it. An abort overtakes a destroy that is waiting."""
