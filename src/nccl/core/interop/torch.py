@@ -1,4 +1,7 @@
-"""torch tensors in the collectives library's own memory."""
+"""torch tensors in the collectives library's own memory.
+
+The annotations do not name torch, or mypy would read all of it for every user of `nccl.core`.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,6 @@ from nccl.core.interop import _common
 from nccl.core.memory import mem_alloc
 
 if TYPE_CHECKING:
-    import torch  # pyright: ignore[reportMissingImports]
-
     from nccl.core.typing import NcclDataType
 
 __all__ = ["empty", "resolve_tensor"]
@@ -38,16 +39,17 @@ def _device_id(torch: Any, device: Any) -> int:
 
 def empty(
     *size: Any,
-    dtype: torch.dtype | None = None,
-    device: torch.device | int | str | None = None,
+    dtype: Any = None,
+    device: Any = None,
     morder: Literal["C", "F"] = "C",
-) -> torch.Tensor:
+) -> Any:
     """An uninitialised tensor in memory from `mem_alloc`, which is released with the tensor.
 
     Args:
         size: The length of each axis, or one sequence of them.
-        dtype: By default, torch's default dtype.
-        device: By default, the current GPU. On the host backend the tensor is on the CPU.
+        dtype: A torch.dtype; by default, torch's default dtype.
+        device: A torch.device, its name or a number; by default, the current GPU. On the host
+            backend the tensor is on the CPU.
         morder: "C" for row-major or "F" for column-major.
     """
     framework = _common.require("torch", "PyTorch")
@@ -63,7 +65,7 @@ def empty(
     return flat.view(shape[::-1]).permute(tuple(reversed(range(len(shape)))))
 
 
-def resolve_tensor(tensor: torch.Tensor) -> tuple[int, int, NcclDataType, int]:
+def resolve_tensor(tensor: Any) -> tuple[int, int, NcclDataType, int]:
     """A tensor's ``(ptr, count, dtype, device_id)``, if the collectives would accept it."""
     if not isinstance(tensor, _common.require("torch", "PyTorch").Tensor):
         raise NcclInvalid(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
