@@ -237,6 +237,7 @@ def test_calls_keep_no_reference(comm, xp):
             call(comm, name, send, recv)
         with pytest.raises(nc.NcclInvalid, match="recvbuf"):
             call(comm, name, send, short)
+    xp.let_go(comm)
     assert [sys.getrefcount(buffer) for buffer in (send, recv, short)] == before
 
 

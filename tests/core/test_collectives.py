@@ -173,6 +173,7 @@ def test_send_and_recv(xp):
     run_ranks(2, body)
 
 
+@pytest.mark.kernels
 def test_upstream_ways_to_pass_arguments(mem):
     class Stream:
         def __cuda_stream__(self):

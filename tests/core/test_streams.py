@@ -112,6 +112,7 @@ def test_memory_is_not_handed_out_while_a_call_uses_it(grouped, form):
     run_ranks(2, body)
 
 
+@pytest.mark.kernels
 def test_a_buffer_is_let_go_once_its_stream_has_passed(xp):
     def body(comm):
         side = xp.module.cuda.Stream()

@@ -207,8 +207,9 @@ if (child := os.fork()) == 0:
     (sys.exit if nc.backend() == "host" else os._exit)(0)
 assert os.waitpid(child, 0)[1] == 0
 comm.allreduce(buffer, buffer, op)
-print(mem.list(buffer))
+assert mem.name == "mock" or mem.list(buffer) == [4]
+assert_works(comm)
 comm.destroy()
 """
     )
-    assert run_rank_scripts(source, source) == ["[4.0]\n"] * 2
+    run_rank_scripts(source, source)

@@ -17,6 +17,7 @@ JOIN = """
 comm = nc.Communicator.init(nranks, rank, unique_id, timeout=60)
 assert_works(comm)
 buffer = mem.zeros(3)
+from support.mock_hip import hold_kernels; hold_kernels()
 """
 IDLE_PEER = JOIN + "print('joined'); sys.stdin.read()"
 LONELY_ALLREDUCE = "comm.allreduce(buffer, buffer, nc.SUM); comm.synchronize()"
@@ -204,6 +205,7 @@ def test_ctrl_c_ends_a_wait_for_a_peer(statement):
         interrupt(ranks[0])
 
 
+@pytest.mark.kernels
 def test_signal_handler_that_returns_does_not_end_a_wait():
     source = (
         JOIN
@@ -296,6 +298,7 @@ def test_another_thread_can_abort_initialize():
     assert not comm.is_valid
 
 
+@pytest.mark.kernels
 def test_death_of_a_peer_ends_the_wait():
     source = JOIN + timed(LONELY_ALLREDUCE, "NCCLError") + "comm.abort()"
     with rank_scripts(source, IDLE_PEER) as (survivor, victim):

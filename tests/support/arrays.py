@@ -63,6 +63,9 @@ class Arrays:
     def list(self, array: Any) -> Any:
         return self.numpy(array).tolist()
 
+    def let_go(self, comm: Any) -> None:
+        """Do what it takes for `comm` to hold none of this library's arrays: for most, nothing."""
+
     def permute(self, array: Any, axes: Any) -> Any:
         return array.transpose(tuple(axes))
 
@@ -144,6 +147,9 @@ class MockArrays(Arrays):
 
     def installed(self) -> bool:
         return True
+
+    def let_go(self, comm: Any) -> None:
+        comm.synchronize()  # An unknown allocator's memory is kept until the stream has passed.
 
     def numpy(self, array: Any) -> np.ndarray:
         if mock_hip.kernels_launched() > array.kernels_before:

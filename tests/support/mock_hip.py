@@ -8,6 +8,8 @@ import weakref
 
 import numpy as np
 
+from support import real_rccl
+
 BUSY = 600
 
 
@@ -56,6 +58,12 @@ def kernels_held():
         yield
     finally:
         controls().standInHoldKernels(0)
+
+
+def hold_kernels() -> None:
+    """From now on, as `kernels_held`. On any other library, calls wait for their peers anyway."""
+    if real_rccl.selected():
+        controls().standInHoldKernels(1)
 
 
 @contextlib.contextmanager
