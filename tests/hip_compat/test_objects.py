@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from nccl._hip_compat.cuda_core_shim import Buffer, Device, Event, HIPError, Stream, system
+from nccl.core import backend
 from support import stand_in
 from support.stand_in import ask, controls, current_device, needs_hip_python, on_stand_in, stuck
 
@@ -62,7 +63,7 @@ def test_a_copy_waits_for_its_stream():
 @needs_hip_python
 @on_stand_in()
 def test_asking_for_the_host_backend_too_late_leaves_devices_on_the_gpu():
-    Device()
+    assert backend() == "rccl"  # which chooses the library for good
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NCCL4PY_BACKEND", "host")
         assert Device().name == "stand-in GPU"
