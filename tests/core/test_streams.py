@@ -118,7 +118,7 @@ def test_a_buffer_is_let_go_once_its_stream_has_passed(xp):
         side = xp.module.cuda.Stream()
         values, total = xp.full(4, 1), xp.zeros(4)
         alive = weakref.ref(values)
-        comm.allreduce(values, total, nc.SUM, side)
+        comm.allreduce(values, total, nc.SUM, getattr(side, "cuda_stream", side))
         del values
         assert wait_until(lambda: alive() is None, 60)
         assert xp.list(total) == [2] * 4

@@ -140,7 +140,7 @@ cdef class Collectives:
         choose_stream(link, &call, stream, &s, &r, sent, received)
         if link.device >= 0:
             current_of(link, b.framework, &current)
-            protect(link, &call, &b, current, added)
+            protect(link, &call, &b, current, added, stream)
         dispatch(link, &call, sent, received, stream, added)
 
     def broadcast(self, sendbuf, recvbuf, root, *, stream=None, config=None):

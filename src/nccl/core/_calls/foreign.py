@@ -189,8 +189,8 @@ def torch_stream_getters() -> tuple[Callable[[int], int], int]:
     return raw or (lambda device: torch.cuda.current_stream(device).cuda_stream), address
 
 
-def record_current_stream(tensor: Any, device: int) -> None:
-    tensor.record_stream(sys.modules["torch"].cuda.current_stream(device))
+def torch_current_stream(device: int) -> Any:
+    return sys.modules["torch"].cuda.current_stream(device)
 
 
 def cupy_stream_getters() -> tuple[Callable[[int], Any], object]:

@@ -57,31 +57,36 @@ cdef int choose_any_stream(
     else:
         call.stream = given_handle(stream)
         link.keep_stream(stream)
-    protect(link, call, send, sender, sent)
+    protect(link, call, send, sender, sent, stream)
     if received is not sent:
-        protect(link, call, recv, receiver, received)
+        protect(link, call, recv, receiver, received, stream)
     return 0
 
 
-cdef inline int protect(LinkBase link, Call* call, View* view, void* current, owner) except -1:
+cdef int protect(LinkBase link, Call* call, View* view, void* current, owner, stream) except -1:
     """See that the memory is not handed out again while the call uses it."""
     if view.framework == OTHER or view.device < 0:
         call.record.flags |= KEEPS_BUFFERS
     elif call.record.flags & JOINS_NULL:
         pass
-    elif current != call.stream:
+    elif current == call.stream:
+        # A tensor may have been made before this stream was current; only its allocator knows.
+        if current != NULL and view.framework == TORCH:
+            tell_torch(link, owner, view.ptr, current, None)
+    elif view.framework == TORCH and type(stream) is torch_stream_type:
+        tell_torch(link, owner, view.ptr, call.stream, stream)
+    else:
         call.record.flags |= KEEPS_BUFFERS
-    elif current != NULL and view.framework == TORCH:
-        tell_torch(link, owner, view.ptr, current)
     return 0
 
 
-cdef int tell_torch(LinkBase link, tensor, char* ptr, void* stream) except -1:
-    """The tensor may have been made before its stream was current; only its allocator knows."""
-    cdef size_t slot = <size_t>ptr % TOLD_SLOTS, use = <size_t>ptr ^ <size_t>stream
+cdef int tell_torch(LinkBase link, tensor, char* ptr, void* handle, stream) except -1:
+    """Have the allocator wait for a stream, or the current one, when the tensor is freed."""
+    cdef size_t slot = <size_t>ptr % TOLD_SLOTS, use = <size_t>ptr ^ <size_t>handle
     known = <tuple>told[slot]
     if known is None or <size_t>known[1] != use or known[0]() is not tensor:
-        foreign.record_current_stream(tensor, link.device)
+        stream = foreign.torch_current_stream(link.device) if stream is None else stream
+        tensor.record_stream(stream)
         # A weak reference would stop torch from swapping a parameter's contents.
         if type(tensor) is tensor_type:
             told[slot] = PyWeakref_NewRef(tensor, None), use
@@ -128,7 +133,7 @@ cdef inline int current_of(LinkBase link, Framework framework, void** stream) ex
         if quick_torch_current(link.device, stream) == 0:
             return 0
     elif framework == CUPY and quick_cupy_current != NULL:
-        if quick_cupy_current(link.device) == 0:
+        if quick_cupy_current(link.device) in (0, 1):  # CUDA's other name for the null stream
             return 0
     return 0 if framework == OTHER else ask_current(link, framework, stream)
 

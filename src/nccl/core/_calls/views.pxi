@@ -136,7 +136,7 @@ cdef int measure_permuted(
 
 cdef object ndarray_type = numpy.ndarray
 # Frameworks are never imported here: these are learnt from the first array that shows up.
-cdef object tensor_type = None, parameter_type = None, cupy_type = None
+cdef object tensor_type = None, parameter_type = None, torch_stream_type = None, cupy_type = None
 cdef PlainMethod tensor_is_neg = NULL
 cdef dlpack.ExchangeTable* torch_table = NULL
 
@@ -234,7 +234,7 @@ cdef int measure_sequences(View* view, shape, strides, int64_t unit, str name) e
 
 
 cdef int learn_torch(torch) except -1:
-    global tensor_type, parameter_type, tensor_is_neg, torch_table
+    global tensor_type, parameter_type, torch_stream_type, tensor_is_neg, torch_table
     cdef dlpack.ExchangeTable* table
     capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
@@ -242,7 +242,7 @@ cdef int learn_torch(torch) except -1:
         if table.major == 1 and table.borrow != NULL:
             torch_table = table
     tensor_is_neg = <PlainMethod>plain_method_of(torch.Tensor.is_neg)
-    parameter_type = torch.nn.Parameter
+    parameter_type, torch_stream_type = torch.nn.Parameter, torch.cuda.Stream
     tensor_type = torch.Tensor
     return 0
 
