@@ -7,23 +7,18 @@ The library does not say which rank died: a real job hears that from its schedul
 """
 
 import os
+from contextlib import suppress
 
 import torch
 
 import nccl.core as nccl
 
-
-def count_ranks(comm):
-    ones = torch.ones(1, device="cpu" if nccl.backend() == "host" else "cuda")
-    comm.allreduce(ones, ones, nccl.SUM)
-    comm.synchronize(timeout=60)
-    return int(ones)
-
-
-comm = nccl.Communicator.from_env()
+comm = nccl.Communicator.from_env(call_timeout=60)
 if comm.nranks < 2:
     raise SystemExit("one rank has to survive: start two or more")
-before = count_ranks(comm)
+with suppress(nccl.NCCLError):  # A rank that is still finishing this may already hear of the death.
+    comm.barrier()
+before = comm.nranks
 
 dead = comm.nranks - 1
 if comm.rank == dead:
@@ -32,6 +27,8 @@ if comm.rank == dead:
 # ABORT first stops whatever still waits for the dead rank.
 with comm.shrink([dead], flag=nccl.CommShrinkFlag.ABORT, timeout=60) as survivors:
     comm.abort()
-    after = count_ranks(survivors)
+    ones = torch.ones(1, device="cpu" if nccl.backend() == "host" else "cuda")
+    survivors.allreduce(ones, ones, nccl.SUM)
+    survivors.synchronize()
     if survivors.rank == 0:
-        print(f"{before} ranks before, {after} after")
+        print(f"{before} ranks before, {int(ones)} after")

@@ -60,15 +60,15 @@ def operators(dtype, nranks):
 def test_collective_matches_numpy(xp, name, data):
     names = [*INTEGERS, *FLOATS, *map(reference.own_encoding, FP8), "bool", "complex64"]
     names += [] if name in REDUCING else ["int16"]
-    dtype = data.draw(st.sampled_from([d for d in map(dtype_named, names) if xp.has(d)]), "dtype")
-    nranks = data.draw(st.integers(1, 3 if on_gpu() else 8), "ranks")
-    root = data.draw(st.integers(0, nranks - 1), "root")
-    op = data.draw(st.sampled_from(operators(dtype, nranks)), "op")
-    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 7, 33, 0]), max_size=3), "shape")
+    dtype = data.draw(st.sampled_from([d for d in map(dtype_named, names) if xp.has(d)]), label="dtype")
+    nranks = data.draw(st.integers(1, 3 if on_gpu() else 8), label="ranks")
+    root = data.draw(st.integers(0, nranks - 1), label="root")
+    op = data.draw(st.sampled_from(operators(dtype, nranks)), label="op")
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 7, 33, 0]), max_size=3), label="shape")
     shape = [nranks] * (name in SPLITTING) + shape
-    axes = data.draw(st.permutations(range(len(shape))), "axes")
-    in_place = name != "alltoall" and data.draw(st.booleans(), "in place")
-    seed = data.draw(st.integers(0, 99), "seed")
+    axes = data.draw(st.permutations(range(len(shape))), label="axes")
+    in_place = name != "alltoall" and data.draw(st.booleans(), label="in place")
+    seed = data.draw(st.integers(0, 99), label="seed")
     inputs = exact_inputs(dtype, op, nranks, int(np.prod(shape)), seed)
 
     def body(comm):

@@ -1,6 +1,7 @@
 """What `import nccl` does to the `cuda` package, and which HIP runtime hip-python then drives."""
 
 import shutil
+from importlib.metadata import distributions
 
 import pytest
 
@@ -18,6 +19,7 @@ def write(folder, files):
         (folder / name).write_text(text)
 
 
+@pytest.mark.skipif(any(distributions(name="cuda-core")), reason="NVIDIA's cuda-core is installed")
 def test_every_module_and_name_resolves_lazily():
     run_script(
         """
@@ -125,10 +127,10 @@ def test_without_hip_python_every_module_imports_and_device_says_what_to_install
         for module in pkgutil.walk_packages(nccl.__path__, "nccl."):
             if "-" not in module.name and "__main__" not in module.name:
                 importlib.import_module(module.name)
-        from cuda.core import Device
+        from nccl._hip_compat.cuda_core_shim import Device
         Device()
         """
-    env = {**SHIM_ON, "NCCL4PY_BACKEND": None}
+    env = {"NCCL4PY_BACKEND": None}
     error = run_script(source, env=env, check=False).stderr.splitlines()[-1]
     assert error.startswith("ModuleNotFoundError: Device, Stream and Event need hip-python")
     assert "pip install" in error

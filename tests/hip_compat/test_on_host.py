@@ -56,7 +56,7 @@ def test_each_rank_has_a_device_and_it_is_the_cpu():
     source = """
         import numpy as np, pytest, types
         import nccl.core as nc
-        from cuda.core import Buffer, Device, system
+        from nccl._hip_compat.cuda_core_shim import Buffer, Device, system
 
         assert system.get_num_devices() == 3
         Device(5).set_current()

@@ -15,6 +15,7 @@ import os, sys
 import numpy as np
 import nccl.core as nccl
 from nccl._launch import stores
+from nccl._waiting import wait_until
 
 stores._RESTART_SECONDS = 0.1
 
@@ -23,8 +24,15 @@ class Dying(nccl.Communicator):
     def init(cls, *args, **kwargs):
         os._exit(9)
 
+class Retrying(nccl.Communicator):
+    # RCCL goes on calling a dead maker of the id, where the host backend gives up at once.
+    @classmethod
+    def init(cls, *args, **kwargs):
+        wait_until(lambda: False, 60)
+
+kind = {"lives": nccl.Communicator, "dies": Dying, "retries": Retrying}[sys.argv[1]]
 try:
-    with (Dying if sys.argv[1] == "dies" else nccl.Communicator).from_env(timeout=60) as comm:
+    with kind.from_env(timeout=60) as comm:
         values = np.ones(1)
         comm.allreduce(values, values, nccl.SUM)
         print(values[0])
@@ -60,7 +68,8 @@ def test_before_all_have_come_it_takes_its_place_again(start, tmp_path, victim):
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_after_the_verdict_every_rank_gets_an_error(start, victim):
-    ranks = [start(rank, "dies" if rank == victim else "lives") for rank in range(3)]
+    others = "lives" if victim else "retries"
+    ranks = [start(rank, "dies" if rank == victim else others) for rank in range(3)]
     assert ranks[victim].wait(60) == 9
     ranks[victim] = start(victim)
     said = [read_line(rank) for rank in ranks]

@@ -132,6 +132,7 @@ class Described:
 
 @final
 class Batch:
+    simulated: bool
     def issue(self, ending: bool = False) -> None: ...
     def finish(self, status: int, interruption: BaseException | None) -> None: ...
 
