@@ -25,7 +25,7 @@ def checked(nranks, body):
                 assert_works(comm)
                 return result
             finally:
-                os.environ.pop("NCCL4PY_CHECK", None)
+                os.environ["NCCL4PY_CHECK"] = "0"  # A rank's process may serve later tests.
 
     with mock.patch.dict(os.environ):
         return start_ranks(nranks, with_checking)

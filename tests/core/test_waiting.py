@@ -7,8 +7,10 @@ import time
 import pytest
 
 import nccl.core as nc
+from nccl._waiting import wait_until
 from nccl.bindings import nccl as bindings
 from support.checks import assert_works, settle
+from support.processes import has_blocked
 from support.ranks import rank_scripts, run_rank_scripts, run_ranks, run_threads, start_ranks
 from support.scripts import finish, read_line
 
@@ -172,7 +174,7 @@ def test_non_blocking_communicator_takes_a_timeout():
 
 def interrupt(process):
     read_line(process)
-    time.sleep(0.5)
+    assert has_blocked(process.pid)
     sent = time.monotonic()
     process.send_signal(signal.SIGINT)
     assert outcome(process)[0] - sent < 1
@@ -217,7 +219,7 @@ comm.allreduce(buffer, buffer, nc.SUM); comm.synchronize()
     )
     with rank_scripts(source, JOIN + "input()\n" + LONELY_ALLREDUCE) as (early, late):
         read_line(early)
-        time.sleep(0.2)
+        assert has_blocked(early.pid)
         early.send_signal(signal.SIGUSR1)
         assert read_line(early) == "handled"
         print(file=late.stdin, flush=True)
@@ -292,7 +294,7 @@ def test_another_thread_can_abort_a_wait(statement):
 @pytest.mark.host
 def test_another_thread_can_abort_initialize():
     comm = nc.Communicator()
-    threading.Timer(0.3, comm.abort).start()
+    threading.Thread(target=lambda: wait_until(lambda: comm.is_valid, 10) and comm.abort()).start()
     with pytest.raises((bindings.NCCLError, nc.NcclInvalid)):
         run_threads(1, lambda _: comm.initialize(2, 0, nc.get_unique_id(), timeout=10))
     assert not comm.is_valid
@@ -304,7 +306,7 @@ def test_death_of_a_peer_ends_the_wait():
     with rank_scripts(source, IDLE_PEER) as (survivor, victim):
         read_line(victim)
         read_line(survivor)
-        time.sleep(0.3)
+        assert has_blocked(survivor.pid)
         killed = time.monotonic()
         victim.kill()
         assert outcome(survivor)[0] - killed < (2 if nc.backend() == "host" else 10)

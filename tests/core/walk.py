@@ -8,13 +8,7 @@ import threading
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 import nccl.core as nc
 from nccl._waiting import wait_until
@@ -97,12 +91,18 @@ def interrupt():
 
 
 class Walk(RuleBasedStateMachine):
+    """No rule has a precondition: an interrupt's outcome can vary, and what is drawn must not."""
+
     def __init__(self):
         super().__init__()
         self.comm, self.phase = nc.Communicator(), "closed"
 
     def teardown(self):
         self.comm.abort()
+
+    def reopen(self):
+        if self.phase == "closed":
+            self.create(blocking=True, in_group=False, instant=None)
 
     def would_wait(self, operation):
         return self.phase == "absent peer" and self.phase not in OPERATIONS[operation][0]
@@ -122,9 +122,10 @@ class Walk(RuleBasedStateMachine):
             assert self.phase in OPERATIONS[operation][0]
             self.phase = self.after(operation)
 
-    @precondition(lambda self: self.phase == "closed")
     @rule(blocking=st.booleans(), in_group=st.booleans(), instant=st.none() | instants)
     def create(self, blocking, in_group, instant):
+        if self.phase != "closed":
+            return
         arguments = 1, 0, nc.get_unique_id(), nc.NCCLConfig(blocking=blocking)
         try:
             group = nc.group if in_group else contextlib.nullcontext
@@ -136,20 +137,20 @@ class Walk(RuleBasedStateMachine):
             self.phase = "ready"
             self.comm.synchronize()
 
-    @precondition(lambda self: self.phase == "closed")
     @rule()
     def create_without_peer(self):
-        self.comm.initialize(2, 0, nc.get_unique_id(), nc.NCCLConfig(blocking=False))
-        self.phase = "absent peer"
+        if self.phase == "closed":
+            self.comm.initialize(2, 0, nc.get_unique_id(), nc.NCCLConfig(blocking=False))
+            self.phase = "absent peer"
 
     @rule(operation=operations)
     def plainly(self, operation):
         self.perform(operation, self.comm)
 
-    @precondition(lambda self: self.phase != "absent peer")
     @rule(operation=operations)
     def through_a_wrapper(self, operation):
-        self.perform(operation, nc.Communicator(self.comm.ptr))
+        if self.phase != "absent peer":
+            self.perform(operation, nc.Communicator(self.comm.ptr))
 
     @rule(operation=operations)
     def on_another_thread(self, operation):
@@ -160,9 +161,9 @@ class Walk(RuleBasedStateMachine):
         thread.join()
         assert not errors, errors[0].exc_value
 
-    @precondition(lambda self: self.phase != "closed")
     @rule(operation=operations, instant=instants)
     def interrupted(self, operation, instant):
+        self.reopen()
         before, after = self.phase, self.after(operation)
         try:
             with at_instant(instant, interrupt):
@@ -177,9 +178,9 @@ class Walk(RuleBasedStateMachine):
                 self.phase = after
             assert self.phase in (before, after, "closed")
 
-    @precondition(lambda self: self.phase != "closed")
     @rule(operation=operations, instant=instants, how=st.sampled_from(["destroy", "abort"]))
     def closed_by_a_handler(self, operation, instant, how):
+        self.reopen()
         if not self.would_wait(operation):
             signal.signal(signal.SIGUSR1, lambda *_: getattr(self.comm, how)())
             with (
@@ -190,9 +191,10 @@ class Walk(RuleBasedStateMachine):
         getattr(self.comm, how)()
         self.phase = "closed"
 
-    @precondition(lambda self: self.phase == "ready")
     @rule(operation=operations, in_group=st.booleans())
     def in_a_forked_child(self, operation, in_group):
+        if self.phase != "ready":
+            return
         with nc.group() if in_group else contextlib.nullcontext():
             if not (child := os.fork()):
                 status = 1

@@ -222,8 +222,8 @@ def test_a_failure_inside_init_reaches_every_rank(make_store):
 
     store = make_store()
     errors = errors_of(3, lambda rank: Fragile.from_store(store, rank, 3))
-    assert isinstance(errors[1], MemoryError)
-    assert any("rank 1 failed during bootstrap: MemoryError" in str(error) for error in errors)
+    assert isinstance(errors.pop(1), MemoryError)
+    assert all("rank 1 failed during bootstrap: MemoryError" in str(error) for error in errors)
 
 
 @pytest.mark.host

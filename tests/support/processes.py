@@ -13,6 +13,11 @@ def state(pid: object) -> str:
         return "Z"
 
 
+def has_blocked(pid: object) -> bool:
+    """Whether the process's main thread is in a wait, or soon is."""
+    return wait_until(lambda: state(pid) == "S", 30)
+
+
 def has_ended(pid: object) -> bool:
     """Whether the process has ended, or soon does."""
     return wait_until(lambda: state(pid) == "Z", 30)

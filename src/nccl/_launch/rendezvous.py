@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol, SupportsIndex, TypeVar
 
 from nccl import _backend, _runtime, _settings, _waiting
-from nccl._errors import NcclInvalid, PeerFailure, WrongType
+from nccl._errors import NCCLError, NcclInvalid, PeerFailure, WrongType
 from nccl._integers import integer
 from nccl._launch import gpus, launchers, routes, stores
 from nccl._launch.channels import (
@@ -23,6 +23,7 @@ from nccl._launch.channels import (
 )
 from nccl._launch.launchers import Placement
 from nccl._launch.mpi import MpiChannel, import_mpi
+from nccl.bindings import Result
 
 T = TypeVar("T", covariant=True)
 
@@ -128,7 +129,15 @@ def _join(
             if placement and verdict["device"] is not None:
                 _runtime.set_device(verdict["device"])
             unique_id = bytes.fromhex(verdict["id"])
-            return maker.make(nranks, rank, verdict["local_rank"], unique_id, deadline.remaining())
+            local_rank = verdict["local_rank"]
+            try:
+                return maker.make(nranks, rank, local_rank, unique_id, deadline.remaining())
+            except NCCLError as error:
+                # A rank that has heard of a failure leaves, which the library may notice first.
+                # This wait is watched too, so it raises the cause if that arrives.
+                if error.status == Result.RemoteError:
+                    _waiting.wait_until(lambda: False, 2 * channel.check_seconds)
+                raise
 
 
 @contextlib.contextmanager
