@@ -104,8 +104,9 @@ cdef class Group:
             self.abandon()
             return
         batch, self.batch, self.thread = self.batch, None, NULL
-        if self.generation != generation and batch is not None and native.thread_state().batch != <PyObject*>batch:
-            raise refusals.forked_in_group()
+        if self.generation != generation and batch is not None:
+            if native.thread_state().batch != <PyObject*>batch:
+                raise refusals.forked_in_group()
         batch = None
         with nogil:
             status = c.ncclGroupEnd()
