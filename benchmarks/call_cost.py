@@ -28,6 +28,7 @@ from contenders import (
 )
 
 OURS, UPSTREAM, PREVIOUS = "nccl.core", "nccl4py 0.7.0", "previous"
+PROCESSES = 3
 REPEATS = {
     "call": 5000,
     "group": 3,
@@ -76,12 +77,12 @@ def serve(name: str, with_torch: bool) -> None:
     comm.destroy()
 
 
-def start_server(name: str, folder: str) -> subprocess.Popen[str]:
+def start_server(name: str, folder: str | Path) -> subprocess.Popen[str]:
     # Our own folder must go: a regular package would win over NVIDIA's namespace package.
     rest = [entry for entry in sys.path if entry and not Path(entry, "nccl", "core").exists()]
     return subprocess.Popen(
         [sys.executable, "-S", __file__, "--serve", name, *sys.argv[1:]],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([folder, *rest])},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *rest])},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -110,12 +111,18 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
     frameworks = Frameworks(nccl.backend() != "host", not options.no_torch)
     print(f"Library: {bindings.get_library_path()}, version code {bindings.get_version()}")
     with nccl.Communicator.init(1, 0, nccl.get_unique_id()) as comm:
-        contenders = on_raw_pointers(comm, frameworks, loops) + through_core(OURS, comm, frameworks)
+        ours = through_core(OURS, comm, frameworks)
+        contenders = on_raw_pointers(comm, frameworks, loops) + ours
         contenders += of_the_frameworks(frameworks) + with_safeguards(OURS, frameworks)
         if options.counts_in:
             return count_instructions(contenders, loops, Path(options.counts_in))
-        others = {UPSTREAM: options.upstream, PREVIOUS: options.previous}
-        servers = [start_server(name, folder) for name, folder in others.items() if folder]
+        folders = [(UPSTREAM, options.upstream)]
+        if options.previous:
+            # Processes differ by more than two builds do, so each build gets several, alike.
+            here = Path(bindings.__file__).parents[2]
+            folders += [(PREVIOUS, options.previous), (OURS, here)] * PROCESSES
+            contenders = [each for each in contenders if each not in ours]
+        servers = [start_server(name, folder) for name, folder in folders if folder]
         samples: dict[tuple[str, str], list[float]] = {}
         # Rounds alternate between the contenders, so that drift in the clock hits all alike.
         for _ in range(options.rounds):

@@ -9,6 +9,7 @@ import nccl.core as nc
 from support.arrays import TORCH
 from support.checks import refused
 from support.machine import on_gpu
+from support.scripts import run_script
 
 
 @pytest.fixture
@@ -79,6 +80,7 @@ def test_counts_that_look_like_rows_are_doubted(comm, mem, shape, count, doubted
         ("x.data = x.data.to(torch.int32)", "dtype"),
         ("torch._C._set_neg(x, True)", "negative"),
         ("x.data = torch._neg_view(x.data)", "negative"),
+        ("torch.utils.swap_tensors(x, torch._neg_view(x.clone()))", "negative"),
     ],
 )
 def test_a_tensor_is_looked_at_afresh_in_each_call(comm, change, refusal):
@@ -90,6 +92,25 @@ def test_a_tensor_is_looked_at_afresh_in_each_call(comm, change, refusal):
     exec(change, {"x": x, "torch": torch})
     with refused("recvbuf", refusal):
         comm.allreduce(sent, x, nc.SUM)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exported", [True, False])
+def test_a_negated_view_is_seen_with_or_without_torchs_own_function(exported):
+    pytest.importorskip("torch")
+    program = f"""
+        import pytest, torch
+        from nccl.core import NcclInvalid
+        from nccl.core._calls import engine, foreign
+        x = torch.zeros(4)
+        assert all(foreign.torch_is_neg(x))
+        if not {exported}:
+            foreign._torch_function = lambda symbol: 0
+        assert engine.Described(None, x, "x").count == 4
+        with pytest.raises(NcclInvalid, match="negative"):
+            engine.Described(None, torch._neg_view(x), "x")
+    """
+    run_script(program)
 
 
 def test_a_tensor_with_new_memory_is_followed(comm):

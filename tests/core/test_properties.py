@@ -60,7 +60,9 @@ def operators(dtype, nranks):
 def test_collective_matches_numpy(xp, name, data):
     names = [*INTEGERS, *FLOATS, *map(reference.own_encoding, FP8), "bool", "complex64"]
     names += [] if name in REDUCING else ["int16"]
-    dtype = data.draw(st.sampled_from([d for d in map(dtype_named, names) if xp.has(d)]), label="dtype")
+    dtype = data.draw(
+        st.sampled_from([d for d in map(dtype_named, names) if xp.has(d)]), label="dtype"
+    )
     nranks = data.draw(st.integers(1, 3 if on_gpu() else 8), label="ranks")
     root = data.draw(st.integers(0, nranks - 1), label="root")
     op = data.draw(st.sampled_from(operators(dtype, nranks)), label="op")

@@ -176,6 +176,24 @@ def handle_attribute(stream: object) -> str | None:
     return attribute if attribute and hasattr(stream, attribute) else None
 
 
+def _torch_function(symbol: str) -> int:
+    """The address of a function that torch's libraries export, or 0."""
+    function: Any = getattr(ctypes.CDLL(sys.modules["torch"]._C.__file__), symbol, None)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def torch_is_neg(tensor: Any) -> tuple[int, int]:
+    """The address of `at::native::is_neg`, or 0, and where in a tensor's object its argument is.
+
+    The Python method gives up the GIL to read one bit, which is a fifth of a whole call's time.
+    """
+    # The C++ tensor is one pointer, which `_cdata` shows. Older torch puts a flag before it.
+    for offset in (object.__basicsize__ + ctypes.sizeof(ctypes.c_size_t), object.__basicsize__):
+        if ctypes.c_size_t.from_address(id(tensor) + offset).value == getattr(tensor, "_cdata", -1):
+            return _torch_function("_ZN2at6native6is_negERKNS_6TensorE"), offset
+    return 0, 0
+
+
 def torch_stream_getters() -> tuple[Callable[[int], int], int]:
     """From a device to the handle of torch's current stream there: in Python, and in C or 0."""
     torch = sys.modules["torch"]
@@ -183,8 +201,7 @@ def torch_stream_getters() -> tuple[Callable[[int], int], int]:
         return lambda device: 0, 0
     # From torch's stable C interface. Its DLPack table has such a function too, but some ROCm
     # builds answer that one with the null stream.
-    in_c: Any = getattr(ctypes.CDLL(torch._C.__file__), "aoti_torch_get_current_cuda_stream", None)
-    address = ctypes.cast(in_c, ctypes.c_void_p).value or 0
+    address = _torch_function("aoti_torch_get_current_cuda_stream")
     raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
     return raw or (lambda device: torch.cuda.current_stream(device).cuda_stream), address
 

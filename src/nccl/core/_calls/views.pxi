@@ -5,18 +5,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 
 import numpy
 
-ctypedef object (*PlainMethod)(object, void*)
-
-cdef extern from *:
-    """
-    /* The C function behind a built-in method that takes no arguments, or NULL. */
-    static void* plain_method_of(PyObject* method) {
-        if (!Py_IS_TYPE(method, &PyMethodDescr_Type)) return NULL;
-        PyMethodDef* definition = ((PyMethodDescrObject*)method)->d_method;
-        return definition->ml_flags == METH_NOARGS ? (void*)definition->ml_meth : NULL;
-    }
-    """
-    void* plain_method_of(object method)
+ctypedef unsigned char (*TensorTest)(void* tensor) noexcept nogil  # C++ returns a bool
 
 cdef enum:
     MAX_AXES = 64
@@ -137,7 +126,8 @@ cdef int measure_permuted(
 cdef object ndarray_type = numpy.ndarray
 # Frameworks are never imported here: these are learnt from the first array that shows up.
 cdef object tensor_type = None, parameter_type = None, torch_stream_type = None, cupy_type = None
-cdef PlainMethod tensor_is_neg = NULL
+cdef TensorTest quick_is_neg = NULL
+cdef size_t tensor_offset
 cdef dlpack.ExchangeTable* torch_table = NULL
 
 
@@ -175,8 +165,12 @@ cdef inline int view_tensor(tensor, View* view, str name) except -1:
     if <size_t>view.ptr < SUSPECT_BELOW:
         foreign.check_storage(tensor, name)
     # The table passes lazily negated and conjugated views as if they were plain.
-    negative = tensor.is_neg() if tensor_is_neg == NULL else tensor_is_neg(tensor, NULL)
-    if negative is True or ((<Element>view.element).kind == COMPLEX and tensor.is_conj()):
+    cdef bint negative
+    if quick_is_neg == NULL:
+        negative = tensor.is_neg()
+    else:
+        negative = quick_is_neg(<char*><PyObject*>tensor + tensor_offset)
+    if negative or ((<Element>view.element).kind == COMPLEX and tensor.is_conj()):
         raise refusals.lazy_view(name, tensor)
     return 0
 
@@ -233,15 +227,16 @@ cdef int measure_sequences(View* view, shape, strides, int64_t unit, str name) e
     return measure(view, ndim, extents, NULL if strides is None else steps, unit, name)
 
 
-cdef int learn_torch(torch) except -1:
-    global tensor_type, parameter_type, torch_stream_type, tensor_is_neg, torch_table
+cdef int learn_torch(torch, tensor) except -1:
+    global tensor_type, parameter_type, torch_stream_type, quick_is_neg, tensor_offset, torch_table
     cdef dlpack.ExchangeTable* table
     capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
         table = <dlpack.ExchangeTable*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
         if table.major == 1 and table.borrow != NULL:
             torch_table = table
-    tensor_is_neg = <PlainMethod>plain_method_of(torch.Tensor.is_neg)
+    address, tensor_offset = foreign.torch_is_neg(tensor)
+    quick_is_neg = <TensorTest><size_t>address
     parameter_type, torch_stream_type = torch.nn.Parameter, torch.cuda.Stream
     tensor_type = torch.Tensor
     return 0
@@ -251,7 +246,7 @@ cdef object view_rare(array, View* view, str name, stream):
     global cupy_type
     if (torch := foreign.torch_of(array, name)) is not None:
         if tensor_type is None:
-            learn_torch(torch)
+            learn_torch(torch, array)
         view_tensor(array, view, name)
         return array
     if (cupy := foreign.cupy_of(array)) is not None:
