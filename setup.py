@@ -24,6 +24,13 @@ DIRECTIVES = {
     "show_performance_hints": False,
 }
 
+# In its usual limits GCC takes few of the engine's `inline` hints, and a call costs a tenth more.
+INLINING = [
+    "--param=max-inline-insns-single=1000",
+    "--param=early-inlining-insns=400",
+    "--param=inline-unit-growth=200",
+]
+
 DEPENDENCIES = ["numpy", "packaging"]
 # hip-python has x86_64 wheels only, and none for free-threaded Python, which no marker can name.
 if not sysconfig.get_config_var("Py_GIL_DISABLED"):
@@ -56,8 +63,8 @@ class BuildBinaries(build_ext):
         super().build_extensions()
 
 
-def cython_extension(name):
-    return Extension(name, [f"src/{name.replace('.', '/')}.pyx"])
+def cython_extension(name, **options):
+    return Extension(name, [f"src/{name.replace('.', '/')}.pyx"], **options)
 
 
 runpy.run_path("src/generate.py", run_name="__main__")
@@ -68,7 +75,7 @@ setup(
         cython_extension("nccl.bindings._internal.native"),
         cython_extension("nccl.bindings._internal.calls"),
         cython_extension("nccl.bindings.cynccl"),
-        cython_extension("nccl.core._calls.engine"),
+        cython_extension("nccl.core._calls.engine", extra_compile_args=INLINING),
         Extension(
             HOST_MODULE,
             sorted(glob("src/host/*.c")),

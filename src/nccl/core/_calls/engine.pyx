@@ -23,15 +23,6 @@ from nccl.core.constants import CURRENT_STREAM
 from nccl.core.cuda import get_stream_ptr
 from nccl.core.typing import NcclRedOp
 
-cdef extern from *:
-    """
-    /* Left to itself the compiler takes few of these hints, and calls cost a third of our part. */
-    #ifdef __OPTIMIZE__
-    #undef CYTHON_INLINE
-    #define CYTHON_INLINE inline __attribute__((always_inline))
-    #endif
-    """
-
 include "record.pxi"
 include "link.pxi"
 include "views.pxi"
