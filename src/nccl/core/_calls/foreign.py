@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable
+from types import GetSetDescriptorType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,8 +47,9 @@ def torch_of(array: object, name: str) -> Any:
 def cupy_of(array: object) -> Any:
     """The cupy module if `array` is one of its arrays, else None."""
     cupy = sys.modules.get("cupy")
-    is_cupy = isinstance(array, getattr(cupy, "ndarray", ())) and hasattr(array, "_c_contiguous")
-    return cupy if is_cupy else None
+    kind = getattr(cupy, "ndarray", ())
+    compiled = isinstance(getattr(kind, "_c_contiguous", None), GetSetDescriptorType)
+    return cupy if compiled and isinstance(array, kind) else None
 
 
 def place_of_tensor(tensor: Any, name: str) -> int:

@@ -7,6 +7,12 @@ import numpy
 
 ctypedef unsigned char (*TensorTest)(void* tensor) noexcept nogil  # C++ returns a bool
 
+cdef extern from *:
+    """
+    #define get_by(field, instance) Py_TYPE(field)->tp_descr_get(field, instance, NULL)
+    """
+    object get_by(object field, object instance)  # `field` is a descriptor
+
 cdef enum:
     MAX_AXES = 64
     DLPACK_CODES = 32
@@ -128,6 +134,8 @@ cdef object ndarray_type = numpy.ndarray
 cdef object tensor_type = None, parameter_type = None, torch_stream_type = None, cupy_type = None
 cdef TensorTest quick_is_neg = NULL
 cdef size_t tensor_offset
+# Looking these up by name on each array would be a tenth of a call.
+cdef object cupy_data, cupy_ptr, cupy_device, cupy_dtype, cupy_c_order, cupy_size
 cdef dlpack.ExchangeTable* torch_table = NULL
 
 
@@ -203,13 +211,13 @@ cdef int view_older_tensor(tensor, View* view, str name) except -1:
 
 
 cdef int view_cupy(array, View* view, str name) except -1:
-    memory = array.data
+    memory = get_by(cupy_data, array)
     view.framework = CUPY
-    view.ptr = <char*><size_t>memory.ptr
-    view.device = memory.device_id
-    view.element = element_of_dtype(array.dtype, name)
-    if array._c_contiguous is True:
-        view.count = array.size
+    view.ptr = <char*><size_t>get_by(cupy_ptr, memory)
+    view.device = get_by(cupy_device, memory)
+    view.element = element_of_dtype(get_by(cupy_dtype, array), name)
+    if get_by(cupy_c_order, array) is True:
+        view.count = get_by(cupy_size, array)
         view.layout = 0
         return 0
     return measure_sequences(view, array.shape, array.strides, array.itemsize, name)
@@ -242,8 +250,15 @@ cdef int learn_torch(torch, tensor) except -1:
     return 0
 
 
+cdef int learn_cupy(array, memory) except -1:
+    global cupy_type, cupy_data, cupy_ptr, cupy_device, cupy_dtype, cupy_c_order, cupy_size
+    cupy_data, cupy_ptr, cupy_device = array.data, memory.ptr, memory.device_id
+    cupy_dtype, cupy_c_order, cupy_size = array.dtype, array._c_contiguous, array.size
+    cupy_type = array
+    return 0
+
+
 cdef object view_rare(array, View* view, str name, stream):
-    global cupy_type
     if (torch := foreign.torch_of(array, name)) is not None:
         if tensor_type is None:
             learn_torch(torch, array)
@@ -251,7 +266,7 @@ cdef object view_rare(array, View* view, str name, stream):
         return array
     if (cupy := foreign.cupy_of(array)) is not None:
         if cupy_type is None:
-            cupy_type = cupy.ndarray
+            learn_cupy(cupy.ndarray, cupy.cuda.MemoryPointer)
         view_cupy(array, view, name)
         return array
     if (host_array := foreign.as_ndarray(array, name)) is not None:
