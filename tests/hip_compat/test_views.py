@@ -84,9 +84,9 @@ def test_the_producer_gets_the_stream_in_its_own_numbering(device_type, asked):
     [
         (np.zeros(2), None, "stream_ptr must be"),
         ([1, 2], -1, "list supports neither"),
-        (DLPackProducer(np.zeros(2), device_type=7), -1, "DLPack type 7"),
+        (DLPackProducer(np.zeros(2), device_type=7), -1, "device type 7"),
         (CudaArrayInterface(np.zeros(2), version=1), -1, "version 2 or later"),
-        (CudaArrayInterface(np.zeros(2), mask=np.ones(2)), -1, "has a mask"),
+        (CudaArrayInterface(np.zeros(2), mask=np.ones(2)), -1, "masked"),
         (CudaArrayInterface(np.zeros(2), strides=(12,)), -1, "whole elements"),
     ],
 )

@@ -67,7 +67,7 @@ def _by_dlpack(array: Any, name: str, stream: int | None) -> Exported:
     ptr, shape, strides, dtype, (kind, device), readonly = read_dlpack(capsule)
     if kind not in dlpack.MEMORY or device < -1:
         raise Unusable(
-            f"{name} is on a device of DLPack type {kind}, which RCCL cannot reach: "
+            f"{name} is on DLPack device type {kind}, which RCCL cannot reach: "
             "copy it to the communicator's device."
         )
     dtype, memory = dlpack.DataType(*dtype), dlpack.MEMORY[kind]
@@ -79,7 +79,7 @@ def _by_interface(
 ) -> Exported:
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
-        raise Unusable(f"{name} has a mask, which would be lost: pass its data alone.")
+        raise Unusable(f"{name} is masked, and the mask would be lost: pass its data alone.")
     dtype = np.dtype(interface["typestr"])
     if dtype.kind == "V":
         # The interface has no spelling for bfloat16 or fp8, but the array may.
