@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import gc
 
 import numpy as np
 import pytest
 
 import nccl.core as nc
 from nccl import bindings
+from nccl._waiting import wait_until
 from nccl.core._calls.fp8_sums import _nearest_fnuz
 from support import mock_hip
 from support.arrays import assert_same, dtype_named
@@ -114,6 +116,7 @@ def test_fp8_in_place_with_a_bias_and_pre_multiplied(blocking):
 def test_scratch_memory_is_reused_except_a_graph_s_and_is_freed():
     live, streams = mock_hip.controls().standInLiveObjects, [mock_hip.new_stream() for _ in "ab"]
     buffers = [on_gpu([0] * 3, E4M3)[1] for _ in streams]
+    gc.collect()
     before = live()
 
     def body(comm):
@@ -128,7 +131,7 @@ def test_scratch_memory_is_reused_except_a_graph_s_and_is_freed():
         return [*counts, objects_after_a_call()]
 
     assert on_ranks(2, body) == [[1, 1, 2, 3, 3]] * 2
-    assert live() == before
+    assert wait_until(lambda: live() == before, 30)  # another thread may drop the last reference
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(E4M3, 3), ("float8_e5m2fnuz", 2)])
