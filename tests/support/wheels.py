@@ -8,11 +8,16 @@ from pathlib import Path
 
 import pytest
 
+EXIST = (
+    sys.version_info >= (3, 11)
+    and not sysconfig.get_config_var("Py_GIL_DISABLED")
+    and platform.machine() == "x86_64"
+)
+
 
 def install(folder: Path, *requirements: str) -> Path:
     """Install exactly these packages, without their dependencies."""
-    free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")
-    if sys.version_info < (3, 11) or free_threaded or platform.machine() != "x86_64":
+    if not EXIST:
         pytest.skip("these distributions have no wheels for this Python")
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
     subprocess.run([*pip, "--only-binary=:all:", "--target", folder, *requirements], check=True)
