@@ -5,6 +5,7 @@ import ctypes
 import importlib
 import importlib.util
 import os
+import sys
 import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,6 +31,19 @@ def optional(module: str) -> Any:
     return importlib.import_module(module) if importlib.util.find_spec(module) else None
 
 
+def in_the_library_s_memory() -> Any:
+    """A CuPy array for RCCL over the suite's mock HIP, where no framework can allocate."""
+    from nccl import bindings
+
+    cupy = importlib.import_module("cupy")
+    # CuPy would ask NVIDIA's driver for the current stream. This stand-in is the slower of the two.
+    null = cupy.cuda.Stream.null
+    cupy.cuda.get_current_stream = lambda _: null
+    sys.modules.pop("cupy_backends.cuda.stream", None)
+    memory = cupy.cuda.UnownedMemory(bindings.mem_alloc(4 * COUNT), 4 * COUNT, None, device_id=0)
+    return cupy.ndarray(COUNT, "f4", cupy.cuda.MemoryPointer(memory, 0))
+
+
 class Frameworks:
     """The array libraries that are installed, with two buffers and a stream from each."""
 
@@ -44,8 +58,8 @@ class Frameworks:
         for name, module in {"CuPy": self.cupy, "NumPy": not gpu and optional("numpy")}.items():
             if module:
                 self.buffers[name] = module.zeros(COUNT, "f4"), module.zeros(COUNT, "f4")
-        if not self.buffers:  # the real RCCL over the suite's mock HIP, which takes any memory
-            self.buffers["NumPy"] = tuple(optional("numpy").zeros((2, COUNT), "f4"))
+        if not self.buffers:
+            self.buffers["CuPy"] = in_the_library_s_memory(), in_the_library_s_memory()
         if gpu and self.torch:
             self.streams["torch"] = self.torch.cuda.Stream()
         if self.cupy:
