@@ -109,8 +109,8 @@ def every_release() -> dict[str, str]:
 
 
 def distinct_releases() -> list[str]:
-    """One release for each RCCL version, since a profile depends on nothing else."""
-    return list({rccl: rocm for rocm, rccl in reversed(every_release().items())}.values())
+    """One release for each RCCL version, oldest first: a profile depends on nothing else."""
+    return list({rccl: rocm for rocm, rccl in every_release().items()}.values())
 
 
 def version_code(rocm: str) -> int:
