@@ -35,7 +35,7 @@ _enter() {
 
 # as_builder COMMAND...: as in mock and sbuild, not as root and with no network.
 as_builder() {
-    chown -R nobody: .
+    chown -R nobody: /builddir
     HOME=$PWD unshare --net sh -c 'ip link set lo up && exec "$@"' - \
         setpriv --reuid=nobody --regid=nogroup --clear-groups "$@"
 }
