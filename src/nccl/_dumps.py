@@ -1,16 +1,25 @@
-"""The file in which a process leaves the last calls of its communicators."""
+"""The file in which a process leaves the last calls of its communicators.
+
+A process that is killed leaves none. So under `run`, each rank of each communicator also counts its
+collectives in a tally: a mapped file, private to the job, from which the launcher can make a dump.
+A user's folder would not do for those, since a file server's trouble would then stop a call.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, TypedDict
 
 FORMAT = "nccl4py-dump"
 VERSION = 1
 PREFIX, SUFFIX = "nccl4py-", ".json"
+TALLY = "tally"
+_TALLY_HEAD = struct.Struct("QQ")  # the count and the pid, which the entry follows as JSON
 
 
 class Communicator(TypedDict):
@@ -32,7 +41,7 @@ class Dump(TypedDict):
     host: str
     pid: int
     time: float
-    reason: str  # "timeout", "failure", "difference" or "signal"
+    reason: str  # "timeout", "failure", "difference", "signal", or TALLY for one with no calls
     fields: list[str]  # those of nccl.core.CallRecord
     communicators: list[Communicator]
 
@@ -41,20 +50,23 @@ class UnreadableDump(ValueError):
     """A file that is cut off, is no dump, or is of a later version."""
 
 
-def write(folder: str, reason: str, fields: list[str], communicators: list[Communicator]) -> str:
-    """Replace this process's dump in `folder`, whole or not at all, and return its path."""
-    host, pid = os.uname().nodename, os.getpid()
-    dump = Dump(
+def make(reason: str, pid: int, fields: list[str], communicators: list[Communicator]) -> Dump:
+    return Dump(
         format=FORMAT,
         version=VERSION,
-        host=host,
+        host=os.uname().nodename,
         pid=pid,
         time=time.time(),
         reason=reason,
         fields=fields,
         communicators=communicators,
     )
-    path = os.path.join(folder, f"{PREFIX}{host.replace('/', '_')}-{pid}{SUFFIX}")
+
+
+def write(folder: str, dump: Dump) -> None:
+    """Replace the process's dump in `folder`, whole or not at all."""
+    host, kind = dump["host"].replace("/", "_"), f"-{TALLY}" * (dump["reason"] == TALLY)
+    path = os.path.join(folder, f"{PREFIX}{host}-{dump['pid']}{kind}{SUFFIX}")
     partial = f"{path}.{os.urandom(4).hex()}.partial"  # several threads may write at once
     os.makedirs(folder, exist_ok=True)
     with open(partial, "x", encoding="utf-8") as file:
@@ -65,7 +77,6 @@ def write(folder: str, reason: str, fields: list[str], communicators: list[Commu
         except BaseException:
             os.unlink(partial)
             raise
-    return path
 
 
 def read(path: str, parse: Callable[[bytes], Any] = json.loads) -> Dump:
@@ -85,3 +96,24 @@ def read(path: str, parse: Callable[[bytes], Any] = json.loads) -> Dump:
             "use the release that wrote it, or a later one."
         )
     return Dump(**dump)
+
+
+def start_tally(folder: str, entry: Communicator, count_in: Callable[[int], None]) -> str:
+    """Make a tally, hand its descriptor to `count_in`, and return its path."""
+    path = os.path.join(folder, f"{os.urandom(8).hex()}.{TALLY}")
+    with open(path, "x+b") as file:
+        file.write(_TALLY_HEAD.pack(entry["collectives"], os.getpid()) + json.dumps(entry).encode())
+        file.flush()
+        count_in(file.fileno())
+    return path
+
+
+def read_tallies(folder: str) -> Iterator[tuple[int, Communicator]]:
+    """Each tally's pid and entry."""
+    for name in os.listdir(folder):
+        with suppress(OSError, ValueError, struct.error):  # its rank ended as it wrote
+            with open(os.path.join(folder, name), "rb") as file:
+                count, pid = _TALLY_HEAD.unpack(file.read(_TALLY_HEAD.size))
+                entry: Communicator = json.load(file)
+            entry["collectives"] = count
+            yield pid, entry

@@ -149,18 +149,17 @@ class Trial:
         if not self.fault:
             return "a false alarm" if status or "Traceback" in output else "ok: healthy, and silent"
         found = re.search(r'^nccl4py: call (\d+) on "trial": (.*)', output, re.MULTILINE)
-        blame = {"stalled": "stopped after", "killed": "left no dump", "differs": "calls"}
-        if not (status and found and f"; rank {self.rank} {blame[self.fault]}" in found[2]):
-            return "the rank was not named"
+        stopped = rf"stopped after call {self.number - 1}\b"
+        blame = {"stalled": stopped, "killed": f"left no dump, and {stopped}", "differs": "calls"}
+        if not (
+            status and found and re.search(f"; rank {self.rank} {blame[self.fault]}", found[2])
+        ):
+            return "the rank or its last call was not named"
         if int(found[1]) == self.number:
             return f"ok: {self.fault}, rank and call named"
-        # A killed rank leaves no history, and on a GPU its peers can finish a rooted call without
-        # it, or lack what it had yet to send. Only the calls that need every rank place it.
-        meetings = [n for n, call in enumerate(self.calls, 1) if call.kind in MEETINGS]
-        before = max(n for n in meetings if n < self.number)
-        after = min(n for n in meetings if n >= self.number)
-        if self.fault == "killed" and self.on_gpu and before <= int(found[1]) <= after:
-            return "ok: killed, rank named, and the neighbouring call in which the others wait"
+        # On a GPU, a rank can die with the end of its last call unsent. Then no peer gets further.
+        if self.fault == "killed" and self.on_gpu and int(found[1]) < self.number:
+            return "ok: killed, rank and its last call named; the others wait for its unsent data"
         return "the call was not named"
 
 

@@ -148,6 +148,38 @@ def test_one_line_says_what_happened(explain, histories, words):
     assert re.search(words, line)
 
 
+@pytest.mark.parametrize(
+    ("histories", "words"),
+    [
+        pytest.param(
+            [history(6, "failed"), history(5, "failed"), None],
+            "call 5 .*rank 1 waits",
+            id="a peer has finished the next call without it",
+        ),
+        pytest.param(
+            [history(4, "failed"), history(5, "failed"), None],
+            "call 5 .*rank 1 waits.*rank 0 got no further than call 4",
+            id="a peer lacks what it had yet to send",
+        ),
+        pytest.param(
+            [history(4, "failed"), history(4, "failed"), None],
+            "call 4 .*ranks 0, 1 wait",
+            id="all peers lack that",
+        ),
+        pytest.param(
+            [history(5, "failed"), history(5, "failed"), history(2)],
+            "call 5 .*ranks 0, 1 wait",
+            id="it went on after an earlier dump",
+        ),
+    ],
+)
+def test_a_tally_places_a_rank_that_left_no_dump(explain, tmp_path, histories, words):
+    tally = _dumps.make(_dumps.TALLY, 7, CallRecord._fields, [entry(2, 3, []) | {"collectives": 4}])
+    _dumps.write(str(tmp_path), tally | {"time": 1e9})
+    (line,) = explain(*histories)
+    assert re.match(f"{words}.*; rank 2 left no dump, and stopped after call 4.$", line)
+
+
 def test_ranks_that_wait_for_each_other_across_communicators(explain):
     lines = explain(
         [entry(0, 2, history(3, "failed")), entry(1, 2, history(7), "dp")],
@@ -229,6 +261,32 @@ def test_run_uses_the_user_s_folder_and_signal_and_no_older_dump(tmp_path):
     later = launch(*NCCL4PY, "explain", folder).stdout
     assert line in later and "some may be of other jobs" in later
     assert len(os.listdir(folder)) == 3
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("end", ["os.kill(os.getpid(), 9)", "os._exit(3)"])
+def test_run_leaves_the_last_call_of_a_rank_that_ends_without_a_dump(tmp_path, end):
+    script = write_script(tmp_path, STALL.replace("threading.Event().wait()", f"import os; {end}"))
+    variables = {"NCCL4PY_DUMP_DIR": (folder := tmp_path / "dumps"), "NCCL4PY_TIMEOUT": 60}
+    status = 137 if "kill" in end else 3
+    done = launch(*run(2), "--grace", 20, script, env=variables, status=status)
+    line = launch(*NCCL4PY, "explain", folder).stdout
+    assert line.endswith("; rank 1 left no dump, and stopped after call 1.\n")
+    assert line in done.stderr
+
+
+@pytest.mark.host
+def test_tallies_of_dropped_communicators_do_not_pile_up(tmp_path):
+    source = """
+        import gc, os
+        import nccl.core as nccl
+
+        for _ in range(100):
+            (comm := nccl.Communicator.init(1, 0, nccl.get_unique_id())).destroy()
+        gc.collect()
+        print(len(os.listdir(os.environ["_NCCL4PY_TALLY_DIR"])))
+    """
+    assert 1 <= int(launch(*run(1), write_script(tmp_path, source)).stdout) < 10
 
 
 @pytest.mark.slow

@@ -181,7 +181,7 @@ def test_a_dump_that_cannot_be_written_does_not_hide_the_failure(tmp_path):
     ],
 )
 def test_an_unreadable_dump_says_why(tmp_path, change, words):
-    _dumps.write(str(tmp_path), "signal", [], [])
+    _dumps.write(str(tmp_path), _dumps.make("signal", 1, [], []))
     (path,) = tmp_path.iterdir()
     path.write_text(change(path.read_text()))
     with pytest.raises(_dumps.UnreadableDump, match=words):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import datetime
 import sys
 
+from nccl import _dumps
 from nccl._cli.explain import findings, reading
 from nccl._errors import NcclInvalid
 
@@ -39,9 +41,16 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def explain_since(folder: str, start: float) -> list[str]:
-    """The explanation of the dumps that were written after a time. It may be empty."""
-    return list(map(_printable, findings.explain(reading.read_folder(folder, start))))
+def explain_since(folder: str, start: float, tallies: str) -> list[str]:
+    """The explanation of the dumps that were written after a time. It may be empty.
+
+    What the job's tallies add to them is left in the folder too.
+    """
+    job = reading.read_folder(folder, start)
+    with contextlib.suppress(OSError):
+        for dump in reading.add_tallies(job, tallies):
+            _dumps.write(folder, dump)
+    return list(map(_printable, findings.explain(job)))
 
 
 def _printable(line: str) -> str:

@@ -99,7 +99,7 @@ def _describe(wait: Wait, held: dict[Process, Wait]) -> str:
     if len(wait.absent) == 1:
         clauses[-1] += " (pid {1} on {0})".format(*wait.absent[0].process)
     if wait.without_dump:
-        clauses.append(f"{name_ranks(wait.without_dump)} left no dump")
+        clauses += _clauses((rank, _last_sign(rank, wait)) for rank in wait.without_dump)
     elif not wait.absent:
         failed = [member for member, _ in wait.waiting if member.error]
         clauses.append("no rank is missing")
@@ -108,6 +108,13 @@ def _describe(wait: Wait, held: dict[Process, Wait]) -> str:
         for first in failed[:1]:
             clauses.append(f"rank {first.rank} got {_first_line(first.error)}")
     return f"{_place(wait.communicator, wait.number)}: {'; '.join(clauses)}."
+
+
+def _last_sign(rank: int, wait: Wait) -> str:
+    begun = wait.communicator.tallies.get(rank)
+    if begun is None or wait.number is None:
+        return "left no dump"
+    return f"left no dump, and {f'stopped after call {begun:,}' if begun else 'made no collective'}"
 
 
 def _whereabouts(member: Member, wait: Wait, held: dict[Process, Wait]) -> str:

@@ -66,6 +66,8 @@ class Communicator:
     name: str
     nranks: int
     members: dict[int, Member] = field(default_factory=dict)
+    #: For ranks that left no dump, how many collectives they had begun, where that is known.
+    tallies: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -97,14 +99,33 @@ def read_folder(folder: str, since: float = 0) -> Job:
     return job
 
 
+def add_tallies(job: Job, folder: str) -> list[_dumps.Dump]:
+    """Add what tallies say of the job's communicators beyond its dumps, and return that."""
+    news = collections.defaultdict(list)
+    for pid, entry in _dumps.read_tallies(folder):
+        if communicator := job.communicators.get(entry["id"]):
+            member = communicator.members.get(entry["rank"])
+            if not member or member.begun < entry["collectives"]:
+                news[pid].append(entry)
+    dumps = [_dumps.make(_dumps.TALLY, pid, [*CallRecord._fields], news[pid]) for pid in news]
+    for dump in dumps:
+        _add(job, dump)
+    return dumps
+
+
 def _add(job: Job, dump: _dumps.Dump) -> None:
     # One whose rank is not known yet shows as a call of its parent's.
     entries = [each for each in dump["communicators"] if 0 <= each["rank"] < each["nranks"]]
     for entry, member in [(each, _member(dump, each)) for each in entries]:
         new = Communicator(str(entry["name"]), operator.index(entry["nranks"]))
-        members = job.communicators.setdefault(entry["id"], new).members
-        if member.rank not in members or members[member.rank].time < member.time:
-            members[member.rank] = member
+        communicator, rank = job.communicators.setdefault(entry["id"], new), member.rank
+        members = communicator.members
+        if dump["reason"] == _dumps.TALLY:
+            communicator.tallies[rank] = member.begun
+        elif rank not in members or members[rank].time < member.time:
+            members[rank] = member
+        if rank in members and rank in communicator.tallies:
+            del members[rank]  # It went on after that dump.
     job.times.append(float(dump["time"]))
 
 

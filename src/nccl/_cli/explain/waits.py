@@ -39,11 +39,12 @@ def _without_dump(communicator: Communicator) -> list[int]:
 def collective_wait(communicator: Communicator) -> Wait | None:
     """The first collective that cannot end."""
     members, without_dump = communicator.members.values(), _without_dump(communicator)
-    furthest = max(each.begun for each in members)
-    numbers = [each.begun + 1 for each in members if each.begun < furthest and not each.held_in]
-    if without_dump or not numbers:
+    furthest = max((each.begun for each in members), default=0)
+    ends = [*communicator.tallies.values(), *(each.begun for each in members if not each.held_in)]
+    numbers = [begun + 1 for begun in ends if begun < furthest]
+    if len(without_dump) > len(communicator.tallies) or not numbers:
         # A rank can fail in a call that others have finished, when it hears of a later failure.
-        met = max(each.met for each in members)
+        met = max((each.met for each in members), default=0)
         held = [each.held_in.collective or 0 for each in members if each.held_in]
         numbers += [number for number in held if number > met] or held
     if not numbers and without_dump:

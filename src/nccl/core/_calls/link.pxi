@@ -1,6 +1,7 @@
 # What every call reads and writes of its communicator: the state, the holds and the history.
 
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_WRITE, mmap, munmap
 
 from _queue import SimpleQueue
 from collections import deque
@@ -51,6 +52,7 @@ cdef class LinkBase:
 
     cdef Record* ring
     cdef readonly uint64_t begun, returned, collectives
+    cdef uint64_t* tally  # a copy of `collectives`, if anyone wants one
     cdef uint64_t finished
     cdef void* last_stream
     cdef object given_stream, last_streams
@@ -74,12 +76,21 @@ cdef class LinkBase:
         self.used_null = True  # raw callers may have
         self.in_flight, self.marks, self.spare_events, self.captured = {}, deque(), [], []
         self.stages, self.last_streams = {}, deque(maxlen=4)
+        self.tally = &self.collectives
         self.ring = <Record*>PyMem_Calloc(HISTORY, sizeof(Record))
         if self.ring == NULL:
             raise MemoryError
 
     def __dealloc__(self):
         PyMem_Free(self.ring)
+        if self.tally != &self.collectives:
+            munmap(self.tally, sizeof(uint64_t))
+
+    def tally_in(self, int descriptor):
+        """Count collectives in a file's first bytes too, which outlast this process."""
+        cdef void* mapped = mmap(NULL, sizeof(uint64_t), PROT_WRITE, MAP_SHARED, descriptor, 0)
+        if mapped != MAP_FAILED:
+            self.tally = <uint64_t*>mapped
 
     @property
     def handle(self):
@@ -197,7 +208,8 @@ cdef class LinkBase:
     cdef inline void admit(self, Call* call) noexcept:
         """Number a call that is about to enter the library, and remember it."""
         call.record.sequence = self.begun = self.begun + 1
-        call.record.collective = self.collectives = self.collectives + (call.record.kind < SEND)
+        self.collectives += call.record.kind < SEND
+        call.record.collective = self.tally[0] = self.collectives
         self.ring[call.record.sequence % HISTORY] = call.record
         self.last_stream = NULL if call.record.flags & JOINS_NULL else call.stream
 

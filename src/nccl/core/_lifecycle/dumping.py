@@ -1,4 +1,4 @@
-"""Writing this process's histories to NCCL4PY_DUMP_DIR."""
+"""Leaving this process's histories in NCCL4PY_DUMP_DIR, and its tallies with the launcher."""
 
 from __future__ import annotations
 
@@ -65,9 +65,26 @@ def dump(reason: str) -> None:
             entries[key] = _entry(link)
     if folder and entries:
         try:
-            _dumps.write(folder, reason, list(CallRecord._fields), list(entries.values()))
+            fields = list(CallRecord._fields)
+            _dumps.write(folder, _dumps.make(reason, os.getpid(), fields, list(entries.values())))
         except OSError as error:  # the failure that is being recorded matters more
             print(f"nccl4py: no dump was written to NCCL4PY_DUMP_DIR: {error}", file=sys.stderr)
+
+
+def start_tally(link: Owned) -> None:
+    """Have the launcher, if it asks, know the link's last collective however this process ends."""
+    if folder := os.environ.get(_settings.TALLY_FOLDER):
+        from nccl import _dumps
+
+        with suppress(OSError):  # the job can do without
+            path = _dumps.start_tally(folder, _entry(link), link.tally_in)
+            weakref.finalize(link, _remove_tally, path, os.getpid()).atexit = False
+
+
+def _remove_tally(path: str, maker: int) -> None:
+    if os.getpid() == maker:
+        with suppress(OSError):
+            os.unlink(path)
 
 
 os.register_at_fork(after_in_child=_at_failure.clear)

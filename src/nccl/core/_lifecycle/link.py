@@ -236,6 +236,8 @@ class Link(Owned):
             detours = Detours(self.device, self.nranks, may_return_early)
             self.observe(detours, self._checker, self._ranges)
             self.limit_calls(self.own_limit)
+            if not self.identified:
+                dumping.start_tally(self)
             self.identified = True
 
     def raise_for(self, status: int) -> None:
