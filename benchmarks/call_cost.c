@@ -1,6 +1,6 @@
 /* The loops that call_cost.py compares Python with. They get the library's functions by address. */
 
-#include <stddef.h>
+#include <Python.h>
 
 enum { FLOAT32 = 7, SUM = 0 };
 
@@ -26,6 +26,27 @@ int group_loop(long groups, long pairs, group_fn* start, group_fn* end, transfer
         status |= end();
     }
     return status;
+}
+
+static struct {
+    all_reduce_fn* all_reduce;
+    void *data, *comm;
+    size_t count;
+} fixed;
+
+static PyObject* call_fixed(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+    PyThreadState* thread = PyEval_SaveThread();
+    fixed.all_reduce(fixed.data, fixed.data, fixed.count, FLOAT32, SUM, fixed.comm, NULL);
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
+/* The least that any binding can cost: a function that reads no argument and checks nothing. It
+ * does release the GIL, since a call can wait for a rank in another thread. */
+PyObject* empty_binding(all_reduce_fn* all_reduce, void* data, size_t count, void* comm) {
+    static PyMethodDef method = {"call_fixed", (PyCFunction)(void*)call_fixed, METH_FASTCALL};
+    fixed.all_reduce = all_reduce, fixed.data = data, fixed.count = count, fixed.comm = comm;
+    return PyCFunction_New(&method, NULL);
 }
 
 #if __has_include(<valgrind/callgrind.h>)

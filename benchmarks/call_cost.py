@@ -14,6 +14,7 @@ import re
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -43,6 +44,7 @@ RATIOS = [
     ("cupy.cuda.nccl", "nccl.bindings"),
     (f"{OURS}, torch, null stream", "C loop"),
     ("nccl.bindings", "C loop"),
+    ("an empty binding", "C loop"),
     *(
         (f"{OURS}, {kind}, null stream", f"{PREVIOUS}, {kind}, null stream")
         for kind in ("torch", "CuPy", "NumPy")
@@ -104,9 +106,8 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
 
     source = Path(__file__).with_suffix(".c")
     compiler = os.environ.get("CC", "cc").split()
-    subprocess.run(
-        [*compiler, "-O2", "-shared", "-fPIC", source, "-o", scratch / "l.so"], check=True
-    )
+    flags = ["-O2", "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"]
+    subprocess.run([*compiler, *flags, source, "-o", scratch / "l.so"], check=True)
     loops = ctypes.CDLL(str(scratch / "l.so"))
     frameworks = Frameworks(nccl.backend() != "host", not options.no_torch)
     print(f"Library: {bindings.get_library_path()}, version code {bindings.get_version()}")

@@ -187,14 +187,19 @@ def on_raw_pointers(comm: Any, frameworks: Frameworks, loops: ctypes.CDLL) -> li
         succeed(loops.group_loop(long(groups), long(PAIRS), *transfer, *rest))
 
     call = f"all_reduce(x, x, {COUNT}, {FLOAT32}, {SUM}, comm, 0)"
+    make_empty = ctypes.PYFUNCTYPE(ctypes.py_object, pointer, pointer, size, pointer)
+    empty = make_empty(("empty_binding", loops))(all_reduce, x, COUNT, comm.ptr)
+    callers = {
+        "ctypes": all_reduce,
+        "nccl.bindings": bindings.all_reduce,
+        "an empty binding": empty,
+    }
     return [
         Contender("call", "C loop", c_calls),
         Contender("group", "C loop", c_groups),
-        Contender("call", "ctypes", repeated(call, all_reduce=all_reduce, x=x, comm=comm.ptr)),
-        Contender(
-            "call",
-            "nccl.bindings",
-            repeated(call, all_reduce=bindings.all_reduce, x=x, comm=comm.ptr),
+        *(
+            Contender("call", name, repeated(call, all_reduce=function, x=x, comm=comm.ptr))
+            for name, function in callers.items()
         ),
     ]
 
