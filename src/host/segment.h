@@ -64,6 +64,8 @@ struct outbox {
 struct ring {
     APART _Atomic uint64_t written;
     APART _Atomic uint64_t read;
+    /* What a waiting receive expects, and one more than where its header is to be. */
+    _Atomic uint64_t wanted, wanted_at;
     APART char data[];
 };
 

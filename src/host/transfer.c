@@ -22,6 +22,15 @@ static bool agree(struct comm *comm, int sender, struct signature send, int rece
     return false;
 }
 
+static uint64_t count_and_type(const struct op *op) { return op->call.count << 8 | op->call.type; }
+
+/* Whether the receive of the message whose bytes start at `body` has been called, and agrees.
+ * One that waits has said what it expects, so it need not run again before the sender may go. */
+static bool is_accepted(const struct op *op, const struct ring *ring, uint64_t body) {
+    return ring->read >= body ||
+           (ring->wanted_at == body - CACHE_LINE + 1 && ring->wanted == count_and_type(op));
+}
+
 /* How much of the message can move at once at `position`, given `available` bytes of ring. */
 static size_t next_size(const struct op *op, uint64_t position, size_t available) {
     size_t capacity = op->comm->segment->ring_capacity;
@@ -55,7 +64,7 @@ enum progress send_advance(struct op *op) {
     /* A send ends only once its receive has accepted it, so that a mismatch fails both. Messages
      * are accepted in order, so the last send of a queue waits on behalf of the others. */
     if (op->posted && op->done == op->total &&
-        (op->next || ring->read >= position - round_up(op->total, CACHE_LINE)))
+        (op->next || is_accepted(op, ring, position - round_up(op->total, CACHE_LINE))))
         return FINISHED;
     return position != start ? MOVED : STALLED;
 }
@@ -66,7 +75,14 @@ enum progress recv_advance(struct op *op) {
     const size_t capacity = comm->segment->ring_capacity;
     const uint64_t limit = ring->written;
     uint64_t position = ring->read;
-    if (position == limit) return STALLED;
+    if (position == limit) {
+        /* A large message may be read from its sender, who must then stay until that is done. */
+        if (!op->posted && op->total < DIRECT_BYTES && ring->wanted_at != position + 1) {
+            atomic_store_explicit(&ring->wanted, count_and_type(op), memory_order_release);
+            atomic_store_explicit(&ring->wanted_at, position + 1, memory_order_release);
+        }
+        return STALLED;
+    }
 
     if (!op->posted) {
         struct header header;

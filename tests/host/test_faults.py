@@ -249,6 +249,27 @@ def test_mismatched_receive_fails_the_sender_too_and_writes_nothing():
         assert re.search(r"rank 0 called Send\(count=4.*rank 1 called Recv\(count=5", message)
 
 
+@pytest.mark.parametrize("count", [4, 5])
+def test_a_waiting_receive_lets_its_sender_go_only_if_they_agree(count):
+    sender = JOIN + PAUSE + failing(f"comm.send(mem.full({count}, 7), 1); print('sent')")
+    receiver = JOIN + failing("comm.recv(data[:4], 0); print(data[:5].tolist())")
+    with rank_scripts(sender, receiver) as (first, second):
+        await_ready([second])
+        await_naps(second)
+        second.send_signal(signal.SIGSTOP)
+        release(first)
+        await_ready([first])
+        if count == 4:
+            assert read_line(first) == "sent"
+        else:
+            await_naps(first)
+        second.send_signal(signal.SIGCONT)
+        if count == 4:
+            assert read_line(second) == "[7.0, 7.0, 7.0, 7.0, 0.0]"
+        else:
+            assert "disagree" in read_line(first) and "disagree" in read_line(second)
+
+
 @pytest.mark.parametrize("call", ["send", "recv"])
 def test_ranks_that_wait_for_each_other_are_told_to_group(call):
     def exchange(comm):
