@@ -47,11 +47,14 @@ def exchanges(comm: nccl.Communicator, size: int) -> dict[str, Exchange]:
             return lambda _: (send(x, partner), recv(y, partner))
         return lambda _: (recv(y, partner), send(x, partner))
 
-    def ring(_: int) -> None:
+    def grouped_ring(_: int) -> None:
         nccl.group_start()
         comm.send(x, after)
         comm.recv(y, before)
         nccl.group_end()
+
+    def mpi_grouped_ring(_: int) -> None:
+        MPI.Request.Waitall([world.Isend(x, after), world.Irecv(y, before)])
 
     return {
         "allreduce": Exchange(
@@ -106,5 +109,10 @@ def exchanges(comm: nccl.Communicator, size: int) -> dict[str, Exchange]:
             there_and_back(world.Send, world.Recv),
             *(x, y, partner + 1),
         ),
-        "ring": Exchange(ring, lambda _: world.Sendrecv(x, after, 0, y, before), x, y, before + 1),
+        "ring": Exchange(
+            lambda _: comm.sendrecv(x, after, y, before),
+            lambda _: world.Sendrecv(x, after, 0, y, before),
+            *(x, y, before + 1),
+        ),
+        "grouped_ring": Exchange(grouped_ring, mpi_grouped_ring, x, y, before + 1),
     }

@@ -68,6 +68,24 @@ def test_sendrecv_refuses_before_either_half_runs(comm, mem):
     assert not comm.history()
 
 
+def test_sendrecv_joins_an_open_group(comm, mem):
+    first, second = mem.zeros(2), mem.zeros(2)
+    with pytest.raises(KeyError), nc.group():
+        comm.sendrecv(mem.full(2, 1), 0, first, 0)
+        raise KeyError
+    with nc.group():
+        comm.sendrecv(mem.full(2, 2), 0, second, 0)
+    assert mem.list(first) + mem.list(second) == [0, 0, 2, 2]
+
+
+@pytest.mark.host
+def test_a_sendrecv_that_fails_names_both_halves(mem):
+    with nc.Communicator.init(1, 0, nc.get_unique_id()) as comm:
+        with pytest.raises(nc.NCCLError, match=r"2 calls: send of 2 .*; recv of 3 "):
+            comm.sendrecv(mem.zeros(2), 0, mem.zeros(3), 0)
+        assert [call.progress for call in comm.history()] == ["failed"] * 2
+
+
 def test_local_rank():
     def body(comm):
         with comm.split(0, -comm.rank) as reverse:

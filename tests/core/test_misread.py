@@ -76,6 +76,8 @@ def test_counts_that_look_like_rows_are_doubted(comm, mem, shape, count, doubted
     [
         ("x.resize_(2)", "too few"),
         ("x.untyped_storage().resize_(0)", "no memory"),
+        ("x.untyped_storage().resize_(15)", "no memory"),
+        ("x.data = x.repeat(2)[4:]; x.untyped_storage().resize_(16)", "no memory"),
         ("x.as_strided_((4,), (0,))", "overlap"),
         ("x.data = x.data.to(torch.int32)", "dtype"),
         ("torch._C._set_neg(x, True)", "negative"),
@@ -96,19 +98,39 @@ def test_a_tensor_is_looked_at_afresh_in_each_call(comm, change, refusal):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("exported", [True, False])
-def test_a_negated_view_is_seen_with_or_without_torchs_own_function(exported):
+def test_a_tensor_is_judged_alike_with_or_without_torchs_c_interface(exported):
     pytest.importorskip("torch")
     program = f"""
         import pytest, torch
         from nccl.core import NcclInvalid
         from nccl.core._calls import engine, foreign
-        x = torch.zeros(4)
-        assert all(foreign.torch_is_neg(x))
+        x, shrunk = torch.zeros(2, 3), torch.zeros(8)[4:]
+        shrunk.untyped_storage().resize_(31)
+        assert all(foreign.torch_readers(x))
         if not {exported}:
             foreign._torch_function = lambda symbol: 0
-        assert engine.Described(None, x, "x").count == 4
-        with pytest.raises(NcclInvalid, match="negative"):
-            engine.Described(None, torch._neg_view(x), "x")
+        def describe(tensor):
+            found = engine.Described(None, tensor, "x")
+            return found.ptr - x.data_ptr(), found.count, found.nbytes
+        assert [describe(each) for each in (x, x.T, x[1])] == [(0, 6, 24), (0, 6, 24), (12, 3, 12)]
+        assert describe(torch.zeros(0))[1] == describe(x[2:])[1] == 0
+        unfit = [
+            (torch._neg_view(x), "negative"),
+            (x[:, 1], "gaps"),
+            (shrunk, "no memory"),
+            (torch._efficientzerotensor(4), "memory"),
+            (torch.nested.nested_tensor([x[0], x[1]]), "nested"),
+            (torch.quantize_per_tensor(x, 1.0, 0, torch.qint8), "quantized"),
+            (x.to("meta")[1], "meta"),
+            (x.to_sparse(), "sparse"),
+        ]
+        if torch.backends.mkldnn.is_available():
+            unfit.append((x.to_mkldnn(), "opaque"))
+        for tensor, words in unfit:
+            with pytest.raises(NcclInvalid, match=words):
+                describe(tensor)
+        with pytest.raises(NcclInvalid, match="memory"):
+            torch.vmap(describe)(x)
     """
     run_script(program)
 

@@ -62,6 +62,13 @@ def test_init_times_out_and_a_new_one_works(argument, variable):
         assert_times_out(alone, 1, ["init", "rank"])
 
 
+def test_inits_that_share_a_group_time_out():
+    init = "nc.Communicator.init(2, 0, nc.get_unique_id(), timeout=1)"
+    source = timed(f"with nc.group(): {init}; {init}", "TimeoutError")
+    with rank_scripts(source) as (alone,):
+        assert_times_out(alone, 1, ["init"])
+
+
 @pytest.mark.parametrize("name", ["split", "shrink"])
 def test_timeout_of_a_child_aborts_the_parent(name):
     if not nc.supports(f"ncclComm{name.title()}"):
@@ -196,11 +203,12 @@ def test_ctrl_c_ends_init_and_the_process_exits():
         pytest.param(
             "nc.group_start(); comm.recv(buffer, 1); nc.group_end()", marks=pytest.mark.host
         ),
+        pytest.param("comm.sendrecv(buffer[:1], 1, buffer[1:], 1)", marks=pytest.mark.host),
         pytest.param(
             "comm.allreduce(buffer, buffer, nc.SUM); comm.destroy()", marks=pytest.mark.gpu
         ),
     ],
-    ids=["allreduce", "split", "recv", "group", "destroy"],
+    ids=["allreduce", "split", "recv", "group", "sendrecv", "destroy"],
 )
 def test_ctrl_c_ends_a_wait_for_a_peer(statement):
     with rank_scripts(JOIN + timed(statement, "KeyboardInterrupt"), IDLE_PEER) as ranks:

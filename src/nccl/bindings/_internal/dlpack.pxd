@@ -1,6 +1,5 @@
 # The DLPack 1.x binary interface.
 
-from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 
@@ -35,15 +34,3 @@ ctypedef struct ManagedVersioned:
     void (*deleter)(void*) noexcept nogil
     uint64_t flags
     Tensor tensor
-
-
-# What a type's __dlpack_c_exchange_api__ points to.
-ctypedef struct ExchangeTable:
-    uint32_t major
-    uint32_t minor
-    void* older_table
-    void* allocate
-    void* managed_from_object
-    void* managed_to_object
-    int (*borrow)(PyObject*, Tensor*) noexcept
-    int (*current_stream)(int32_t, int32_t, void**) noexcept

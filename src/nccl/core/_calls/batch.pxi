@@ -13,7 +13,7 @@ cdef class Batch:
     cdef Py_ssize_t length, capacity, issued
     cdef list needed  # every object that the calls point into
     cdef dict links  # for each that is held, the sequence number of its first call here
-    cdef dict marks  # by link
+    cdef dict marks  # by link, if there are any
     cdef list unfinished  # (link, function) of the detours that have more to do after the launch
     cdef bint grouped, issuing, parked, in_progress, biased
     cdef public bint simulated
@@ -28,7 +28,7 @@ cdef class Batch:
     cdef list releases  # of resources that were closed meanwhile, which the calls may use
 
     def __cinit__(self):
-        self.needed, self.links, self.marks = [], {}, {}
+        self.needed, self.links = [], {}
         self.culprit = NONE
         self.outer_limit = -1
 
@@ -72,16 +72,19 @@ cdef class Batch:
         self.issue(True)
         try:
             if self.grouped:
-                status = c.ncclGroupEnd()
+                with nogil:
+                    status = c.ncclGroupEnd()
         except BaseException as interruption:
             self.error = interruption
         return self.conclude(status)
 
     cdef int take_over(self, int status) except -1:
-        """Deal with the one call here, which the library has seen and not simply done."""
+        """Deal with one link's calls, which the library has seen and not simply done."""
         link = <LinkBase>self.calls[0].link
         attached_add(&link.holds, 1)
         self.links[link] = self.calls[0].record.sequence
+        if self.grouped:
+            return self.conclude(status)
         try:
             self.answered(0, status)
         except BaseException as error:
@@ -165,6 +168,7 @@ cdef class Batch:
         if flags & TIMED:
             self.set_limit()
         if opened and has_runtime():
+            self.marks = self.marks or {}
             for link, mark in opened:
                 mark.open(link)
                 (<list>self.marks.setdefault(link, [])).append(mark)
@@ -239,7 +243,7 @@ cdef class Batch:
             native.check(status, symbol)
         return 0
 
-    def finish(self, int status, interruption):
+    cpdef finish(self, int status, interruption):
         """Conclude once the library's group has ended, then do what was put off."""
         if interruption is not None:
             self.error = interruption
@@ -252,7 +256,7 @@ cdef class Batch:
             try:
                 self.cancel_steps(0)
             finally:
-                for release in self.releases or ():
+                for release in self.releases:
                     release()
 
     cdef int conclude(self, int status) except -1:
@@ -293,8 +297,9 @@ cdef class Batch:
             for owner, finish in self.unfinished:
                 if owner is link:
                     finish()
-        for mark in self.marks.get(link, ()):
-            (<Mark>mark).close(link, self.needed)
+        if self.marks is not None:
+            for mark in self.marks.get(link, ()):
+                (<Mark>mark).close(link, self.needed)
         return 0
 
     cdef object failure(self):

@@ -58,6 +58,22 @@ cdef int gather_to(LinkBase link, sendbuf, recvbuf, int root, stream, config) ex
     return submit(link, &call, &s, &r, sent, received, stream, config)
 
 
+cdef inline object as_send(LinkBase link, Call* call, View* s, sendbuf, int peer, stream):
+    begin(call, SEND, peer)
+    sent = readable(link, sendbuf, s, "sendbuf", stream)
+    call.send = s.ptr
+    as_move(call, s, s.count)
+    return sent
+
+
+cdef inline object as_recv(LinkBase link, Call* call, View* r, recvbuf, int peer, stream):
+    begin(call, RECV, peer)
+    received = writable(link, recvbuf, r, "recvbuf", stream)
+    call.recv = r.ptr
+    as_move(call, r, r.count)
+    return received
+
+
 cdef extern from *:
     """
     #define rebound(kind, method) \
@@ -278,10 +294,7 @@ cdef class Collectives:
         cdef LinkBase link = self.usable()
         cdef Call call
         cdef View s
-        begin(&call, SEND, rank_argument(link, peer, "peer"))
-        sent = readable(link, sendbuf, &s, "sendbuf", stream)
-        call.send = s.ptr
-        as_move(&call, &s, s.count)
+        sent = as_send(link, &call, &s, sendbuf, rank_argument(link, peer, "peer"), stream)
         submit(link, &call, &s, &s, sent, sent, stream, None)
 
     def recv(self, recvbuf, peer, *, stream=None):
@@ -289,8 +302,24 @@ cdef class Collectives:
         cdef LinkBase link = self.usable()
         cdef Call call
         cdef View r
-        begin(&call, RECV, rank_argument(link, peer, "peer"))
-        received = writable(link, recvbuf, &r, "recvbuf", stream)
-        call.recv = r.ptr
-        as_move(&call, &r, r.count)
+        received = as_recv(link, &call, &r, recvbuf, rank_argument(link, peer, "peer"), stream)
         submit(link, &call, &r, &r, received, received, stream, None)
+
+    def sendrecv(self, sendbuf, dest, recvbuf, source, *, stream=None):
+        """Send to `dest` and receive from `source` together. None for either skips that half."""
+        cdef LinkBase link = self.usable()
+        cdef Call send, recv
+        cdef View s, r
+        cdef int to = NONE if dest is None else rank_argument(link, dest, "dest")
+        cdef int sender = NONE if source is None else rank_argument(link, source, "source")
+        if to != NONE and sender != NONE:
+            sent = as_send(link, &send, &s, sendbuf, to, stream)
+            received = as_recv(link, &recv, &r, recvbuf, sender, stream)
+            apart(s.ptr, s.nbytes, r.ptr, r.nbytes, NOT_IN_PLACE, "never")
+            choose_stream(link, &send, stream, &s, &s, sent, sent)
+            choose_stream(link, &recv, stream, &r, &r, received, received)
+            dispatch_pair(link, &send, &recv, sent, received, stream)
+        elif to != NONE:
+            self.send(sendbuf, to, stream=stream)
+        elif sender != NONE:
+            self.recv(recvbuf, sender, stream=stream)

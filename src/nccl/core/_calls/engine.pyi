@@ -291,3 +291,12 @@ class Collectives:
     def recv(
         self, recvbuf: NcclBufferSpec, peer: SupportsIndex, *, stream: NcclStreamSpec | None = None
     ) -> None: ...
+    def sendrecv(
+        self,
+        sendbuf: NcclBufferSpec | None,
+        dest: SupportsIndex | None,
+        recvbuf: NcclBufferSpec | None,
+        source: SupportsIndex | None,
+        *,
+        stream: NcclStreamSpec | None = None,
+    ) -> None: ...

@@ -10,7 +10,7 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, intptr_t, uint8_t, uint16_t, uint64_t
 
 from nccl.bindings cimport cynccl as c
-from nccl.bindings._internal cimport dlpack, native
+from nccl.bindings._internal cimport native
 from nccl.bindings._internal.native cimport atomic_add, atomic_read
 
 from nccl import _runtime, bindings

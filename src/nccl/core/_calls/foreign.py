@@ -52,22 +52,26 @@ def cupy_of(array: object) -> Any:
     return cupy if compiled and isinstance(array, kind) else None
 
 
-def place_of_tensor(tensor: Any, name: str) -> int:
-    """The place of a tensor that is not on a GPU."""
-    if not tensor.is_cpu:
+def describe_tensor(tensor: Any, name: str) -> Found:
+    """Describe or refuse, by its Python methods, a tensor that the engine could not read."""
+    if (
+        tensor.is_nested
+        or str(tensor.layout) != "torch.strided"
+        or not (tensor.is_cuda or tensor.is_cpu)
+    ):
         raise refusals.unusable_tensor(name, tensor, f"it is on the device {tensor.device}")
-    return HOST
-
-
-def check_storage(tensor: Any, name: str) -> None:
-    """Refuse a tensor whose storage does not hold its elements, as after resize_(0)."""
-    if tensor.is_meta:
-        raise refusals.unusable_tensor(name, tensor, "")
-    if tensor.numel():
-        storage = tensor.untyped_storage()
-        end = (tensor.storage_offset() + tensor.numel()) * tensor.element_size()
-        if storage.nbytes() < end or not tensor.data_ptr():
-            raise refusals.no_memory(name)
+    element = elements.of_dtype(tensor.dtype, name)
+    if tensor.is_neg() or tensor.is_conj():
+        raise refusals.lazy_view(name, tensor)
+    try:
+        ptr, storage_bytes = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+    except Exception as error:
+        raise refusals.unusable_tensor(name, tensor, error) from None
+    start, size = (n * element.itemsize for n in (tensor.storage_offset(), tensor.numel()))
+    if size and (ptr == start or storage_bytes < start + size):
+        raise refusals.no_memory(name)
+    place = tensor.get_device() if tensor.is_cuda else HOST
+    return Found(ptr, tensor.shape, tensor.stride(), element, place, False, tensor)
 
 
 def as_ndarray(array: Any, name: str) -> np.ndarray[Any, Any] | None:
@@ -184,16 +188,21 @@ def _torch_function(symbol: str) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def torch_is_neg(tensor: Any) -> tuple[int, int]:
-    """The address of `at::native::is_neg`, or 0, and where in a tensor's object its argument is.
+def torch_readers(tensor: Any) -> tuple[list[int], int]:
+    """The functions that describe a tensor, and where in a tensor's object their argument is.
 
-    The Python method gives up the GIL to read one bit, which is a fifth of a whole call's time.
+    There are none unless all are found. All but the first are of torch's stable C interface. Its
+    DLPack table takes longer, hides the storage's size, and is only in the newest releases.
     """
+    fields = "storage_size storage_offset data_ptr dim sizes strides dtype device_type device_index"
+    symbols = ["_ZN2at6native6is_negERKNS_6TensorE"]
+    symbols += [f"aoti_torch_get_{field}" for field in fields.split()]
+    addresses = list(map(_torch_function, symbols))
     # The C++ tensor is one pointer, which `_cdata` shows. Older torch puts a flag before it.
     for offset in (object.__basicsize__ + ctypes.sizeof(ctypes.c_size_t), object.__basicsize__):
         if ctypes.c_size_t.from_address(id(tensor) + offset).value == getattr(tensor, "_cdata", -1):
-            return _torch_function("_ZN2at6native6is_negERKNS_6TensorE"), offset
-    return 0, 0
+            return addresses if all(addresses) else [], offset
+    return [], 0
 
 
 def torch_stream_getters() -> tuple[Callable[[int], int], int]:

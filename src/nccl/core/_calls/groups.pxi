@@ -4,7 +4,7 @@
 # by an exception, would otherwise be launched and wait for ever for its other half.
 
 from cpython.contextvars cimport PyContextVar_New, PyContextVar_Set
-from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 
 import functools
 import sys
@@ -57,13 +57,33 @@ cpdef group_start():
 
 def group_end(*, simulate=False):
     """Close a group. The outermost end issues its calls or, with `simulate`, only times them."""
-    cdef int status
     if simulate:
         group_simulate_end(info := GroupSimInfo())
         return info
-    with nogil:
-        status = c.ncclGroupEnd()
-    native.check(status, "ncclGroupEnd")
+    end_group()
+
+
+cdef int end_group() except -1:
+    cdef native.ThreadState* thread = native.thread_state()
+    cdef int status = c.ncclInternalError
+    cdef Batch batch = None
+    # The stub would see to the batch, as it does for raw callers, but take the GIL twice for it.
+    if thread.depth == 1 and thread.batch != NULL:
+        batch, thread.queued = <Batch>thread.batch, False
+        batch.issue(True)
+        if thread.batch == <PyObject*>batch:  # unless a signal handler has forked
+            thread.batch = NULL
+            Py_DECREF(batch)
+    try:
+        with nogil:
+            status = c.ncclGroupEnd()
+    except BaseException as interruption:
+        if batch is None:
+            raise
+        batch.error = interruption
+    if batch is not None:
+        batch.finish(status, None)
+    return native.check(status, "ncclGroupEnd")
 
 
 def group_simulate_end(sim_info):
@@ -99,7 +119,6 @@ cdef class Group:
         self.calls, self.steps = self.batch.length, len(self.batch.steps)
 
     def __exit__(self, exc_type, exc_value, traceback):
-        cdef int status
         if exc_type is not None:
             self.abandon()
             return
@@ -107,10 +126,7 @@ cdef class Group:
         if self.generation != generation and batch is not None:
             if native.thread_state().batch != <PyObject*>batch:
                 raise refusals.forked_in_group()
-        batch = None
-        with nogil:
-            status = c.ncclGroupEnd()
-        native.check(status, "ncclGroupEnd")
+        end_group()
 
     def __del__(self):
         # Some Pythons can raise an interrupt between __enter__ and the block.

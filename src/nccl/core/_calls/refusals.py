@@ -117,8 +117,8 @@ def lazy_view(name: str, tensor: Any) -> NcclInvalid:
 
 def no_memory(name: str) -> NcclInvalid:
     return NcclInvalid(
-        f"{name} has elements but no memory, as when its storage has been freed: "
-        "pass an array that is allocated."
+        f"{name} has elements but no memory for them, as when its storage has been freed or "
+        "shrunk: pass an array that is allocated."
     )
 
 

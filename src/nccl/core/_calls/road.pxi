@@ -27,21 +27,28 @@ cdef inline int submit(
     return dispatch(link, call, sent, received, stream, config)
 
 
-cdef int dispatch(LinkBase link, Call* call, sent, received, stream, other) except -1:
-    cdef int status = c.ncclInternalError
-    cdef native.ThreadState* thread
+cdef inline int add_care(LinkBase link, Call* call) noexcept:
+    """Flag what the link says that a call needs, and return all its flags."""
     cdef unsigned int bit = 1u << call.record.kind
     call.record.flags |= link.care
     if link.orders_null and link.used_null and call.stream != NULL:
         call.record.flags |= FOLLOWS_NULL
     if link.succeeds_early & bit:
         call.record.flags |= OBSERVED
-    if link.checker is not None:
-        line = records.calling_line()
-        call.record.where = <PyObject*>line
-    if link.rerouted & bit or call.record.flags & REROUTED:
-        if (detour := link.detours.reroute(request_for(link, call))) is not None:
-            call.function, other = <PyObject*>detour, (other, detour)
+    if link.rerouted & bit:
+        call.record.flags |= REROUTED
+    return call.record.flags
+
+
+cdef int dispatch(LinkBase link, Call* call, sent, received, stream, other) except -1:
+    cdef native.ThreadState* thread
+    if add_care(link, call):
+        if link.checker is not None:
+            line = records.calling_line()
+            call.record.where = <PyObject*>line
+        if call.record.flags & REROUTED:
+            if (detour := link.detours.reroute(request_for(link, call))) is not None:
+                call.function, other = <PyObject*>detour, (other, detour)
     if atomic_read(&native.open_groups):
         thread = native.thread_state()
         if thread.depth:
@@ -49,22 +56,57 @@ cdef int dispatch(LinkBase link, Call* call, sent, received, stream, other) exce
             return batch_of(thread).add(link, call, sent, received, stream, other)
     if call.record.flags or call.function != NULL:
         return alone(link, call, sent, received, stream, other).run()
+    if (status := run_plainly(link, call, NULL)) != c.ncclSuccess:
+        alone(link, call, sent, received, stream, other).take_over(status)
+    return 0
 
-    # What Batch.run() comes to for a call that needs nothing else.
+
+cdef int dispatch_pair(LinkBase link, Call* send, Call* recv, sent, received, stream) except -1:
+    """Issue or defer two calls as a group."""
+    if add_care(link, send) or add_care(link, recv) or native.thread_state().depth:
+        with Group():
+            dispatch(link, send, sent, sent, stream, None)
+            dispatch(link, recv, received, received, stream, None)
+    elif (status := run_plainly(link, send, recv)) != c.ncclSuccess:
+        batch = alone(link, send, sent, sent, stream, None)
+        batch.add(link, recv, received, received, stream, None)
+        batch.grouped = True
+        batch.take_over(status)
+    return 0
+
+
+cdef inline int run_plainly(LinkBase link, Call* call, Call* second) except? -42:
+    """What Batch.run() comes to for a call, or a group of two, that needs nothing else."""
+    cdef int status = c.ncclInternalError
     link.hold()
     link.admit(call)
     link.used_null |= call.stream == NULL
+    if second != NULL:
+        link.admit(second)
+        link.used_null |= second.stream == NULL
     try:
         with nogil:
-            status = perform(link.comm, call)
+            if second == NULL:
+                status = perform(link.comm, call)
+            else:
+                status = perform_pair(link.comm, call, second)
     finally:
         link.returned = link.begun
         link.release()
         if status == c.ncclInternalError:  # or it was interrupted
-            link.flag(call.record.sequence, call.record.sequence, FAILED_CALL)
-    if status != c.ncclSuccess:
-        alone(link, call, sent, received, stream, other).take_over(status)
-    return 0
+            link.flag(call.record.sequence, call.record.sequence + (second != NULL), FAILED_CALL)
+    return status
+
+
+cdef int perform_pair(void* comm, Call* first, Call* second) except? -42 nogil:
+    cdef int status, ended
+    if (status := c.ncclGroupStart()) != c.ncclSuccess:
+        return status
+    try:
+        status = perform(comm, first) or perform(comm, second)
+    finally:
+        ended = c.ncclGroupEnd()
+    return status or ended
 
 
 cdef inline int perform(void* comm, Call* a) except? -42 nogil:

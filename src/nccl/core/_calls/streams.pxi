@@ -1,6 +1,7 @@
 # Choosing a call's stream.
 
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.weakref cimport PyWeakref_NewRef
 
 ctypedef int (*TorchGetter)(int device, void** stream) noexcept nogil

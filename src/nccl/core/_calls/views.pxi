@@ -1,11 +1,8 @@
 # Describing any array in one stack struct.
 
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
-from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 
 import numpy
-
-ctypedef unsigned char (*TensorTest)(void* tensor) noexcept nogil  # C++ returns a bool
 
 cdef extern from *:
     """
@@ -15,8 +12,9 @@ cdef extern from *:
 
 cdef enum:
     MAX_AXES = 64
-    DLPACK_CODES = 32
-    DLPACK_CPU = 1
+    TORCH_DTYPES = 128
+    TORCH_CPU = 0
+    TORCH_GPU = 1  # ROCm's builds too call it CUDA
     HOST = -1
 
 cdef enum Framework:
@@ -27,8 +25,12 @@ cdef enum Framework:
 cdef int OPAQUE = elements.OPAQUE, NUMBER = elements.NUMBER
 cdef int BOOL = elements.BOOL, COMPLEX = elements.COMPLEX
 cdef int FP8_OCP = elements.FP8_OCP, FP8_FNUZ = elements.FP8_FNUZ
-# A tensor whose storage was freed reports its offset as its address. Real ones mostly lie higher.
-cdef size_t SUSPECT_BELOW = <size_t>1 << 38
+
+ctypedef int (*TensorField)(void* tensor, void* value) noexcept nogil  # not 0 if it has none
+
+ctypedef struct TensorReaders:  # in the order of foreign.torch_readers
+    unsigned char (*is_negative)(void* tensor) noexcept nogil  # C++ returns a bool
+    TensorField storage_bytes, offset, address, ndim, shape, strides, dtype, device_type, device
 
 
 ctypedef struct View:
@@ -55,7 +57,7 @@ cdef class Element:
 
 cdef dict elements_by_name = {}
 cdef dict elements_by_dtype = {}
-cdef PyObject* elements_by_code[DLPACK_CODES][17]
+cdef PyObject* elements_by_torch_code[TORCH_DTYPES]
 
 
 cdef Element element_from(facts):
@@ -72,19 +74,6 @@ cdef inline PyObject* element_of_dtype(dtype, str name) except NULL:
     element = elements_by_dtype.get(dtype)
     if element is None:
         element = elements_by_dtype[dtype] = element_from(elements.of_dtype(dtype, name))
-    return <PyObject*>element
-
-
-cdef inline PyObject* element_of_tensor(dlpack.Tensor* tensor, str name) except NULL:
-    cdef bint common = (
-        tensor.lanes == 1 and tensor.code < DLPACK_CODES and tensor.bits % 8 == 0
-        and tensor.bits <= 128
-    )
-    if common and elements_by_code[tensor.code][tensor.bits // 8] != NULL:
-        return elements_by_code[tensor.code][tensor.bits // 8]
-    element = element_from(elements.of_dlpack(tensor.code, tensor.bits, tensor.lanes, name))
-    if common:
-        elements_by_code[tensor.code][tensor.bits // 8] = <PyObject*>element
     return <PyObject*>element
 
 
@@ -132,11 +121,10 @@ cdef int measure_permuted(
 cdef object ndarray_type = numpy.ndarray
 # Frameworks are never imported here: these are learnt from the first array that shows up.
 cdef object tensor_type = None, parameter_type = None, torch_stream_type = None, cupy_type = None
-cdef TensorTest quick_is_neg = NULL
+cdef TensorReaders torch_readers
 cdef size_t tensor_offset
 # Looking these up by name on each array would be a tenth of a call.
 cdef object cupy_data, cupy_ptr, cupy_device, cupy_dtype, cupy_c_order, cupy_size
-cdef dlpack.ExchangeTable* torch_table = NULL
 
 
 cdef int view_ndarray(array, View* view, str name) except -1:
@@ -159,55 +147,41 @@ cdef int view_ndarray(array, View* view, str name) except -1:
 
 
 cdef inline int view_tensor(tensor, View* view, str name) except -1:
-    cdef dlpack.Tensor shown
     view.framework = TORCH
-    if torch_table == NULL:
-        view_older_tensor(tensor, view, name)
-    else:
-        if torch_table.borrow(<PyObject*>tensor, &shown) != 0:
-            explain_torch_error(tensor, name)
-        view.ptr = shown.data + shown.byte_offset
-        view.element = element_of_tensor(&shown, name)
-        view.device = HOST if shown.device_type == DLPACK_CPU else shown.device_id
-        measure(view, shown.ndim, shown.shape, shown.strides, 1, name)
-    if <size_t>view.ptr < SUSPECT_BELOW:
-        foreign.check_storage(tensor, name)
-    # The table passes lazily negated and conjugated views as if they were plain.
-    cdef bint negative
-    if quick_is_neg == NULL:
-        negative = tensor.is_neg()
-    else:
-        negative = quick_is_neg(<char*><PyObject*>tensor + tensor_offset)
-    if negative or ((<Element>view.element).kind == COMPLEX and tensor.is_conj()):
-        raise refusals.lazy_view(name, tensor)
+    if torch_readers.is_negative == NULL or not view_plain_tensor(tensor, view, name):
+        view_found(foreign.describe_tensor(tensor, name), view, name)
     return 0
 
 
-cdef int pending_error() except -1:
-    return -1
-
-
-cdef int explain_torch_error(tensor, str name) except -1:
-    try:
-        return pending_error()
-    except Exception as error:
-        raise refusals.unusable_tensor(name, tensor, error) from None
-
-
-cdef int view_older_tensor(tensor, View* view, str name) except -1:
-    try:
-        view.ptr = <char*><size_t>tensor.data_ptr()
-        contiguous = tensor.is_contiguous()
-        view.count = tensor.numel()
-        view.layout = 0
-        dtype = tensor.dtype
-    except Exception as error:
-        raise refusals.unusable_tensor(name, tensor, error) from None
-    view.element = element_of_dtype(dtype, name)
-    view.device = tensor.get_device() if tensor.is_cuda else foreign.place_of_tensor(tensor, name)
-    if not contiguous:
-        measure_sequences(view, tensor.shape, tensor.stride(), 1, name)
-    return 0
+cdef inline bint view_plain_tensor(tensor, View* view, str name) except -1:
+    """Describe a tensor by torch's C interface. False if anything about it is out of the way."""
+    cdef void* handle = <char*><PyObject*>tensor + tensor_offset
+    cdef TensorReaders* read = &torch_readers
+    cdef int64_t storage_bytes, offset, ndim
+    cdef int64_t* shape
+    cdef int64_t* strides
+    cdef int dtype, device_type
+    view.device = HOST
+    if (
+        read.storage_bytes(handle, &storage_bytes)  # first: an opaque tensor has all the others
+        or read.offset(handle, &offset) or read.address(handle, &view.ptr)
+        or read.ndim(handle, &ndim) or read.shape(handle, &shape) or read.strides(handle, &strides)
+        or read.dtype(handle, &dtype) or not 0 <= dtype < TORCH_DTYPES
+        or read.device_type(handle, &device_type) or device_type not in (TORCH_CPU, TORCH_GPU)
+        or (device_type == TORCH_GPU and read.device(handle, &view.device))
+        or read.is_negative(handle)
+    ):
+        return False
+    if elements_by_torch_code[dtype] == NULL:
+        elements_by_torch_code[dtype] = element_of_dtype(tensor.dtype, name)
+    view.element = elements_by_torch_code[dtype]
+    measure(view, ndim, shape, strides, 1, name)
+    cdef size_t itemsize = (<Element>view.element).itemsize
+    return (
+        <size_t>view.ptr != offset * itemsize  # as it is if the storage has no memory
+        and (offset + view.count) * itemsize <= <size_t>storage_bytes
+        and not ((<Element>view.element).kind == COMPLEX and tensor.is_conj())
+    )
 
 
 cdef int view_cupy(array, View* view, str name) except -1:
@@ -236,15 +210,10 @@ cdef int measure_sequences(View* view, shape, strides, int64_t unit, str name) e
 
 
 cdef int learn_torch(torch, tensor) except -1:
-    global tensor_type, parameter_type, torch_stream_type, quick_is_neg, tensor_offset, torch_table
-    cdef dlpack.ExchangeTable* table
-    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
-        table = <dlpack.ExchangeTable*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
-        if table.major == 1 and table.borrow != NULL:
-            torch_table = table
-    address, tensor_offset = foreign.torch_is_neg(tensor)
-    quick_is_neg = <TensorTest><size_t>address
+    global tensor_type, parameter_type, torch_stream_type, tensor_offset
+    addresses, tensor_offset = foreign.torch_readers(tensor)
+    for index in reversed(range(len(addresses))):  # the first says that all are there
+        (<size_t*>&torch_readers)[index] = addresses[index]
     parameter_type, torch_stream_type = torch.nn.Parameter, torch.cuda.Stream
     tensor_type = torch.Tensor
     return 0
@@ -272,7 +241,10 @@ cdef object view_rare(array, View* view, str name, stream):
     if (host_array := foreign.as_ndarray(array, name)) is not None:
         view_ndarray(host_array, view, name)
         return host_array
-    found = foreign.describe(array, name, stream)
+    return view_found(foreign.describe(array, name, stream), view, name)
+
+
+cdef object view_found(found, View* view, str name):
     cdef Element element = element_from(found.element)
     view.element = <PyObject*>element
     view.ptr = <char*><size_t>found.ptr

@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 from nccl._errors import NcclInvalid
 from nccl.bindings._internal import native
 from nccl.core._calls import refusals
-from nccl.core._calls.engine import Described, Group
 from nccl.core._calls.staging import stage
 from nccl.core._lifecycle.link import Link
 from nccl.core._methods.linked import Linked, call_limit
-from nccl.core.constants import CURRENT_STREAM
 from nccl.core.typing import MAX
 
 if TYPE_CHECKING:
-    from nccl.core.typing import NcclBufferSpec, NcclStreamSpec
+    pass
 
 T = TypeVar("T")
 
@@ -27,7 +25,7 @@ _SIZE = struct.Struct("<q")
 
 
 class Everyday(Linked):
-    """All but `sendrecv` return when the call has finished, so they cannot be grouped."""
+    """These return when the call has finished, so they cannot be grouped."""
 
     def barrier(self, *, timeout: float | None = None) -> None:
         """Return when every rank has called it, and this communicator's work is done."""
@@ -41,31 +39,6 @@ class Everyday(Linked):
             self.synchronize()
         finally:
             link.limit_calls(usual)
-
-    def sendrecv(
-        self,
-        sendbuf: NcclBufferSpec | None,
-        dest: SupportsIndex | None,
-        recvbuf: NcclBufferSpec | None,
-        source: SupportsIndex | None,
-        *,
-        stream: NcclStreamSpec | None = None,
-    ) -> None:
-        """Send to `dest` and receive from `source` together. None for either skips that half."""
-        link = self._ready()
-        for name, peer in (("dest", dest), ("source", source)):
-            if peer is not None:
-                refusals.rank_or_raise(name, peer, link.nranks)
-        if dest is not None and source is not None:
-            sent = Described(link, sendbuf, "sendbuf", CURRENT_STREAM)
-            into = Described(link, recvbuf, "recvbuf", CURRENT_STREAM)
-            if max(sent.ptr, into.ptr) < min(sent.ptr + sent.nbytes, into.ptr + into.nbytes):
-                raise refusals.overlap("never")
-        with Group():
-            if dest is not None:
-                self.send(sendbuf, dest, stream=stream)  # pyright: ignore[reportArgumentType]
-            if source is not None:
-                self.recv(recvbuf, source, stream=stream)  # pyright: ignore[reportArgumentType]
 
     @property
     def local_rank(self) -> int:
