@@ -3,8 +3,6 @@
 No other code compares the library's version with a number to decide how it behaves.
 """
 
-from __future__ import annotations
-
 import ctypes
 from typing import Literal, NamedTuple
 

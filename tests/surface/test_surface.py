@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import importlib
 import inspect
+import pickle
 import pkgutil
 import subprocess
 import sys
@@ -162,9 +163,19 @@ def test_a_plain_program_imports_neither_dataclasses_nor_the_shim():
         with nc.Communicator.init(1, 0, nc.get_unique_id()) as comm:
             comm.allreduce(np.ones(1), np.ones(1), nc.SUM)
         costly = ("dataclasses", "cuda_core_shim", "rare_declarations", "_launch", "json")
+        costly += ("core.resources", "core._enums", "_features", "simulation")
         assert not [name for name in set(sys.modules) - before if name.endswith(costly)]
         """
     run_script(source, env={"NCCL4PY_BACKEND": "host"})
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("constants", "CTAPolicy"), ("constants", "WindowFlag"), ("group", "GroupSimInfo")],
+)
+def test_pickles_of_a_deferred_class_name_its_public_module(module, name):
+    home = importlib.import_module(f"nccl.core.{module}")
+    assert pickle.dumps(getattr(home, name), 0).startswith(f"c{home.__name__}\n{name}\n".encode())
 
 
 def test_a_function_that_names_core_can_be_sent_to_a_worker():

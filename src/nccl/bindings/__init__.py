@@ -15,5 +15,5 @@ if TYPE_CHECKING:  # mypy cannot follow an __all__ that is put together
 else:
     __all__ = nccl.__all__ + rocm_extensions.__all__
     # Not a star import, which would load the rare declarations.
-    globals().update((name, value) for name, value in vars(nccl).items() if name in __all__)
+    globals().update((name, vars(nccl)[name]) for name in vars(nccl).keys() & __all__)
     defer(__name__, nccl._RARE)

@@ -15,19 +15,10 @@ from nccl._runtime import HIPError
 from nccl._version import __version__
 from nccl.bindings import Result
 from nccl.core import _device_api
-from nccl.core._features import backend, features, supports
 from nccl.core.communicator import CallRecord, Communicator
-from nccl.core.constants import (
-    CURRENT_STREAM,
-    NCCL_SPLIT_NOCOLOR,
-    CommShrinkFlag,
-    CommSuspendFlag,
-    CTAPolicy,
-    WindowFlag,
-)
-from nccl.core.group import GroupSimInfo, group, group_end, group_simulate_end, group_start
+from nccl.core.constants import CURRENT_STREAM, NCCL_SPLIT_NOCOLOR, CommShrinkFlag, CommSuspendFlag
+from nccl.core.group import group, group_end, group_simulate_end, group_start
 from nccl.core.params import dump_params, params
-from nccl.core.resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle
 from nccl.core.typing import (
     _DEFERRED,
     AVG,
@@ -59,11 +50,15 @@ from nccl.core.utils import UniqueId, get_error_string, get_lib_path, get_lib_ve
 
 if TYPE_CHECKING:
     from nccl._version_info import LibraryInfo, Version, VersionInfo, get_version, show_versions
+    from nccl.core._features import backend, features, supports
     from nccl.core.communicator import NCCLCommProperties
     from nccl.core.config import NCCLCollConfig, NCCLConfig, VendorOption, WaitSignalDesc
+    from nccl.core.constants import CTAPolicy, WindowFlag
     from nccl.core.encryption import NCCLEncryptionConfig, set_encryption
+    from nccl.core.group import GroupSimInfo
     from nccl.core.interop import cupy, torch
     from nccl.core.memory import mem_alloc, mem_free
+    from nccl.core.resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle
     from nccl.core.typing import (
         NcclBufferSpec,
         NcclCommMemStat,
@@ -173,14 +168,19 @@ defer(
     {
         "nccl._version_info": "LibraryInfo Version VersionInfo get_version show_versions",
         "nccl.core._device_api": _device_api.CLASS_NAMES,
+        "nccl.core._features": "backend features supports",
         "nccl.core.buffer": "buffer",
         "nccl.core._properties": "NCCLCommProperties",
         "nccl.core.config": "config NCCLCollConfig NCCLConfig VendorOption WaitSignalDesc",
+        "nccl.core.constants": "CTAPolicy WindowFlag",
         "nccl.core.encryption": "encryption NCCLEncryptionConfig set_encryption",
+        "nccl.core.group": "GroupSimInfo",
         "nccl.core.interop": "interop",
         "nccl.core.interop.cupy": "cupy",
         "nccl.core.interop.torch": "torch",
         "nccl.core.memory": "memory mem_alloc mem_free",
+        "nccl.core.resources": "resources CustomRedOp RegisteredBufferHandle "
+        "RegisteredWindowHandle",
     },
     _DEFERRED,
 )

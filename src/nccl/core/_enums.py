@@ -1,4 +1,4 @@
-"""The enums of `nccl.core.typing` that are imported on first use."""
+"""The enums of `nccl.core.typing` and `nccl.core.constants` that are imported on first use."""
 
 from __future__ import annotations
 
@@ -69,6 +69,24 @@ class NcclEncryptionMode(IntEnum):
     PSK = _c.EncryptionMode.PSK
 
 
+class CTAPolicy(IntFlag):
+    """How freely the library may use the GPU's compute units."""
+
+    DEFAULT = Default = 0
+    EFFICIENCY = Efficiency = 1
+    ZERO = Zero = 2
+
+
+class WindowFlag(IntFlag):
+    """How a registered window will be used."""
+
+    DEFAULT = Default = 0
+    COLL_SYMMETRIC = CollSymmetric = 1
+    STRICT_ORDERING = StrictOrdering = 2
+    GIN_ONLY = 4
+    CFT_COUNTED = 8
+
+
 # Pickles name a class's module, and this one's name is no promise.
 for _enum in (
     NcclCommMemStat,
@@ -79,3 +97,4 @@ for _enum in (
     NcclEncryptionMode,
 ):
     _enum.__module__ = "nccl.core.typing"
+CTAPolicy.__module__ = WindowFlag.__module__ = "nccl.core.constants"

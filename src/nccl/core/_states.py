@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import Enum, IntEnum
+from enum import IntEnum
 
 
 class State(IntEnum):
@@ -21,15 +21,9 @@ class State(IntEnum):
     CLOSED = 11
 
 
-class Action(Enum):
-    GO = "go"
-    WAIT = "wait"  # until the library has nothing in progress, and then go
-    ASK = "ask"  # wait, and raise the library's failure if it has one
-    REPORT = "report"  # raise what made the communicator stall
-    REFUSE = "refuse"
-    SKIP = "skip"  # do nothing
-
-
+# wait: until the library has nothing in progress, and then go.
+# ask: wait, and raise the library's failure if it has one.
+# report: raise what made the communicator stall.
 # "call" is also any operation that is not named: split, grow, suspend, making a resource.
 _TABLE = """
             call    identify inspect wait    shrink  resume  finalize destroy
@@ -47,8 +41,8 @@ ABORTING    refuse  refuse   refuse  refuse  refuse  refuse  skip     skip
 CLOSED      refuse  refuse   refuse  refuse  refuse  refuse  skip     skip
 """
 _OPERATIONS, *_ROWS = (line.split() for line in _TABLE.strip().splitlines())
-ACTIONS: dict[State, dict[str, Action]] = {
-    State[name]: dict(zip(_OPERATIONS, map(Action, row), strict=True)) for name, *row in _ROWS
+ACTIONS: dict[State, dict[str, str]] = {
+    State[name]: dict(zip(_OPERATIONS, row, strict=True)) for name, *row in _ROWS
 }
 
 #: What follows "this communicator" in a refusal. One that is closed says why itself.

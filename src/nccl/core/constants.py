@@ -1,9 +1,14 @@
 """Flags and sentinels. Each flag has both of the spellings that nccl4py has used."""
 
 from enum import Enum, IntEnum, IntFlag
+from typing import TYPE_CHECKING
 
+from nccl._deferred import defer
 from nccl.bindings import Config, SimInfo
 from nccl.bindings._internal.structs import UNSET
+
+if TYPE_CHECKING:
+    from nccl.core._enums import CTAPolicy, WindowFlag
 
 __all__ = [
     "CURRENT_STREAM",
@@ -16,10 +21,11 @@ __all__ = [
     "CommSuspendFlag",
     "WindowFlag",
 ]
+defer(__name__, {"nccl.core._enums": "CTAPolicy WindowFlag"})
 
 NCCL_UNDEF_INT: int = UNSET
-NCCL_UNDEF_FLOAT: float = SimInfo().estimated_time
-NCCL_MAGIC: int = Config().magic
+NCCL_UNDEF_FLOAT: float = SimInfo.estimated_time.default
+NCCL_MAGIC: int = Config.magic.default
 NCCL_SPLIT_NOCOLOR: int = -1
 
 
@@ -34,14 +40,6 @@ class _CurrentStream(Enum):
 CURRENT_STREAM = _CurrentStream.CURRENT_STREAM
 
 
-class CTAPolicy(IntFlag):
-    """How freely the library may use the GPU's compute units."""
-
-    DEFAULT = Default = 0
-    EFFICIENCY = Efficiency = 1
-    ZERO = Zero = 2
-
-
 class CommShrinkFlag(IntEnum):
     """Whether `shrink` first ends the parent's operations, as it must after a rank has died."""
 
@@ -53,13 +51,3 @@ class CommSuspendFlag(IntFlag):
     """What `suspend` releases."""
 
     MEM = Mem = 1
-
-
-class WindowFlag(IntFlag):
-    """How a registered window will be used."""
-
-    DEFAULT = Default = 0
-    COLL_SYMMETRIC = CollSymmetric = 1
-    STRICT_ORDERING = StrictOrdering = 2
-    GIN_ONLY = 4
-    CFT_COUNTED = 8

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+from nccl._deferred import defer
 from nccl.core._calls.engine import Group, group_end, group_simulate_end, group_start
-from nccl.core._calls.simulation import GroupSimInfo
+
+if TYPE_CHECKING:
+    from nccl.core._calls.simulation import GroupSimInfo
 
 __all__ = ["GroupSimInfo", "group", "group_end", "group_simulate_end", "group_start"]
+defer(__name__, {"nccl.core._calls.simulation": "GroupSimInfo"})
 
 
 def group() -> Group:

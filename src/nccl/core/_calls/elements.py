@@ -1,7 +1,5 @@
 """What each dtype is to the library, whichever framework names it."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

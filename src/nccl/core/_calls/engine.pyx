@@ -18,7 +18,6 @@ from nccl._errors import FunctionNotFoundError, WrongType
 from nccl.bindings._internal import symbols
 from nccl.core import _states
 from nccl.core._calls import elements, foreign, records, refusals
-from nccl.core._calls.simulation import GroupSimInfo
 from nccl.core.constants import CURRENT_STREAM
 from nccl.core.cuda import get_stream_ptr
 from nccl.core.typing import NcclRedOp

@@ -1,7 +1,5 @@
 """Recognising other libraries' arrays and streams, without importing those libraries."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from collections.abc import Callable
@@ -74,7 +72,7 @@ def describe_tensor(tensor: Any, name: str) -> Found:
     return Found(ptr, tensor.shape, tensor.stride(), element, place, False, tensor)
 
 
-def as_ndarray(array: Any, name: str) -> np.ndarray[Any, Any] | None:
+def as_ndarray(array: Any, name: str) -> "np.ndarray[Any, Any] | None":
     """A NumPy view of host memory that is offered by no protocol better than NumPy's own."""
     if isinstance(array, np.ndarray):
         masked = sys.modules.get("numpy.ma")
@@ -106,7 +104,7 @@ def as_ndarray(array: Any, name: str) -> np.ndarray[Any, Any] | None:
         raise refusals.not_an_array(name, array, error) from None
 
 
-def hides_fields(array: np.ndarray[Any, Any]) -> bool:
+def hides_fields(array: "np.ndarray[Any, Any]") -> bool:
     """Whether `array` is a view of some fields of a record, with others in the gaps between."""
     base = array.base
     if not (array.dtype.names and isinstance(base, np.ndarray) and base.dtype.names):
@@ -117,7 +115,7 @@ def hides_fields(array: np.ndarray[Any, Any]) -> bool:
     return part < array.dtype.itemsize and whole == base.dtype.itemsize
 
 
-def _used_bytes(dtype: np.dtype[Any]) -> int:
+def _used_bytes(dtype: "np.dtype[Any]") -> int:
     if dtype.subdtype:
         return dtype.itemsize // dtype.base.itemsize * _used_bytes(dtype.base)
     return sum(_used_bytes(dtype[name]) for name in dtype.names) if dtype.names else dtype.itemsize

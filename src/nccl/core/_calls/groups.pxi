@@ -58,6 +58,8 @@ cpdef group_start():
 def group_end(*, simulate=False):
     """Close a group. The outermost end issues its calls or, with `simulate`, only times them."""
     if simulate:
+        from nccl.core._calls.simulation import GroupSimInfo
+
         group_simulate_end(info := GroupSimInfo())
         return info
     end_group()
@@ -88,6 +90,8 @@ cdef int end_group() except -1:
 
 def group_simulate_end(sim_info):
     """Close a group without running its calls, and put their estimated time in `sim_info`."""
+    from nccl.core._calls.simulation import GroupSimInfo
+
     cdef int depth = native.thread_state().depth
     if sim_info is not None and not isinstance(sim_info, GroupSimInfo):
         raise WrongType(f"sim_info must be a GroupSimInfo, not {type(sim_info).__name__}.")

@@ -1,7 +1,5 @@
 """What is remembered of a call, and the words for it."""
 
-from __future__ import annotations
-
 import sys
 from typing import NamedTuple
 

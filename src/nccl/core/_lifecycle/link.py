@@ -8,7 +8,7 @@ import time
 import warnings
 import weakref
 from contextlib import suppress
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -24,20 +24,19 @@ from nccl.core._calls.engine import Element
 from nccl.core._calls.records import CallRecord
 from nccl.core._lifecycle import dumping
 from nccl.core._lifecycle.owner import Owned, afresh
-from nccl.core._states import ACTIONS, REFUSALS, Action, State
+from nccl.core._states import ACTIONS, REFUSALS, State
 
 _KEPT = "is kept, to be shrunk or aborted"
 
 _by_handle: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
 
 
-class Deadline(NamedTuple):
+class Deadline:
     """The timeout of a call that returned early, and the links that its expiry aborts."""
 
-    when: float
-    seconds: float
-    awaited: str
-    links: list[Link]
+    def __init__(self, seconds: float, awaited: str, links: list[Link]) -> None:
+        self.when = time.monotonic() + seconds
+        self.seconds, self.awaited, self.links = seconds, awaited, links
 
 
 class Link(Owned):
@@ -141,16 +140,16 @@ class Link(Owned):
         while True:
             state = self.state
             action = ACTIONS[state][operation]
-            if action in (Action.GO, Action.SKIP):
-                return action is Action.GO
-            if action is Action.REFUSE:
+            if action in ("go", "skip"):
+                return action == "go"
+            if action == "refuse":
                 raise self.closed_error() if self.closed else self._refusal(state)
-            if action is Action.REPORT:
+            if action == "report":
                 self.report()
                 continue
             # RCCL would fail the communicator for good if it were called too early.
             status = self.settle()
-            if action is Action.WAIT:
+            if action == "wait":
                 return True
             if state is State.CREATING:
                 self.identify(status)

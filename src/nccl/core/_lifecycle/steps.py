@@ -83,7 +83,7 @@ class Step:
         if self.child:
             owner.unfreed.add(self.child)
         seconds = math.inf if self.seconds is None else self.seconds
-        deadline = Deadline(time.monotonic() + seconds, seconds, self.awaited, self.links)
+        deadline = Deadline(seconds, self.awaited, self.links)
         for link in self.links:
             link.attempt, link.deadline = attempt, deadline if early else None
         if self.child:

@@ -15,19 +15,15 @@ from nccl.bindings._internal import symbols
 from nccl.core._calls import elements, refusals
 from nccl.core._calls.engine import Described, submit_function
 from nccl.core._calls.refusals import rank_or_raise
-from nccl.core._lifecycle.link import Link
 from nccl.core._methods.linked import Linked
-from nccl.core.constants import CURRENT_STREAM, WindowFlag
-from nccl.core.resources import (
-    CustomRedOp,
-    RegisteredBufferHandle,
-    RegisteredWindowHandle,
-    keeping,
-)
+from nccl.core.constants import CURRENT_STREAM
 from nccl.core.typing import NcclDataType, _numpy_dtype
 
 if TYPE_CHECKING:
+    from nccl.core._lifecycle.link import Link
     from nccl.core.config import WaitSignalDesc
+    from nccl.core.constants import WindowFlag
+    from nccl.core.resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle
     from nccl.core.typing import NcclBufferSpec, NcclScalarSpec, NcclStreamSpec
 
 _FP8 = (NcclDataType.FLOAT8E4M3, NcclDataType.FLOAT8E5M2)
@@ -75,6 +71,8 @@ class Registration(Linked):
 
     def register_buffer(self, buffer: NcclBufferSpec) -> RegisteredBufferHandle:
         """Register memory for zero-copy transfers. The handle keeps it alive until closed."""
+        from nccl.core.resources import RegisteredBufferHandle, keeping
+
         link = self._ready()
         view = Described(link, buffer, "buffer", CURRENT_STREAM)
         return keeping(RegisteredBufferHandle(link, view.ptr, view.nbytes), view)
@@ -83,6 +81,8 @@ class Registration(Linked):
         self, buffer: NcclBufferSpec, flags: WindowFlag | None = None
     ) -> RegisteredWindowHandle:
         """Register memory from `mem_alloc` as a window. Every rank must call it."""
+        from nccl.core.resources import RegisteredWindowHandle, keeping
+
         link = self._ready()
         view = Described(link, buffer, "buffer", CURRENT_STREAM, written=True)
         return keeping(RegisteredWindowHandle(link, view.ptr, view.nbytes, flags), view)
@@ -96,6 +96,8 @@ class Registration(Linked):
         read whenever a reduction runs. `datatype` must be the buffers', and defaults to the
         scalar's own: float64 or int64 for a Python number.
         """
+        from nccl.core.resources import CustomRedOp, keeping
+
         link = self._ready()
         wanted = None if datatype is None else NcclDataType(datatype)
         immediate = isinstance(scalar, (int, float, np.generic, np.ndarray))
@@ -188,6 +190,8 @@ class Registration(Linked):
         stream: NcclStreamSpec | None = None,
     ) -> None:
         """Write `local_buffer` into `peer`'s window, at an offset in elements, and signal it."""
+        from nccl.core.resources import RegisteredWindowHandle
+
         link = self._ready()
         symbols.need("ncclPutSignal")
         view = Described(link, local_buffer, "local_buffer", stream)
