@@ -11,8 +11,11 @@ struct offer {
 int direct_rounds(const struct op *op) {
     const struct comm *comm = op->comm;
     const enum kind kind = op->call.kind;
-    const bool has_blocks = kind != ALL_REDUCE && kind != REDUCE && kind != BROADCAST;
-    if (op->total * (has_blocks ? (size_t)comm->nranks : 1) < DIRECT_BYTES) return 0;
+    const bool has_blocks = kind != ALL_REDUCE && kind != BROADCAST;
+    const bool is_shared = kind == BROADCAST || kind == GATHER || kind == ALL_GATHER;
+    const size_t size = op->total * (has_blocks ? (size_t)comm->nranks : 1);
+    if (size < (is_shared ? DIRECT_SHARED_BYTES : DIRECT_BYTES)) return 0;
+    if (kind == REDUCE) return 0; /* its root would do all the work */
     if (op->call.op == PRE_MUL_SUM || kind == ALL_REDUCE_WITH_BIAS) return 0;
     /* A rank probes before it posts anything, so after one step all see the same readers. */
     if (comm->nranks == 1 || !comm->step || comm_shared(comm)->readers != all_of(comm->nranks))
@@ -78,7 +81,6 @@ static struct part part_from(const struct op *op, int sender) {
     const bool is_root = op->call.peer == comm->rank, from_root = op->call.peer == sender;
     switch (op->call.kind) {
     case ALL_REDUCE: return share_of(op, op->round ? sender : comm->rank);
-    case REDUCE: return (struct part){0, 0, is_root ? size : 0};
     case REDUCE_SCATTER: return (struct part){own, 0, size};
     case BROADCAST: return (struct part){0, 0, from_root ? size : 0};
     case SCATTER: return (struct part){own, 0, from_root ? size : 0};
