@@ -230,15 +230,18 @@ def test_distributed_and_fake_tensors_are_refused(torch, tmp_path):
 def test_calls_keep_no_reference(comm, xp):
     send, recv = xp.zeros(4), xp.zeros(4)
     short = xp.zeros(1)
-    before = [sys.getrefcount(buffer) for buffer in (send, recv, short)]
+
+    def references():
+        return [sys.getrefcount(buffer) for buffer in (send, recv, short)]
+
+    before = references()
     for name in COLLECTIVES:
         call(comm, name, send, recv)
         with nc.group():
             call(comm, name, send, recv)
         with pytest.raises(nc.NcclInvalid, match="recvbuf"):
             call(comm, name, send, short)
-    xp.let_go(comm)
-    assert [sys.getrefcount(buffer) for buffer in (send, recv, short)] == before
+    assert xp.lets_go(comm, lambda: references() == before)
 
 
 def test_nccl_buffer_describes_an_array(xp):

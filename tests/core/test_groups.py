@@ -77,8 +77,7 @@ def test_buffer_lives_until_its_call_is_issued(comm, xp):
         del send
         gc.collect()
         assert alive() is not None
-    xp.let_go(comm)
-    assert alive() is None
+    assert xp.lets_go(comm, lambda: alive() is None)
     assert xp.list(recv) == [7] * 1000
 
 

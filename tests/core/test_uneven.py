@@ -191,8 +191,7 @@ def test_buffers_are_let_go_when_the_call_returns(comm, mem):
     comm.allgatherv(sent, received, [3])
     assert mem.list(received) == [1, 1, 1]
     del sent
-    mem.let_go(comm)
-    assert alive() is None
+    assert mem.lets_go(comm, lambda: alive() is None)
 
 
 @pytest.mark.host

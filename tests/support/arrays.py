@@ -7,10 +7,12 @@ backend, torch and CuPy on a GPU. Tests state inputs and answers in NumPy, move 
 
 import importlib
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from nccl._waiting import wait_until
 from support import mock_hip, real_rccl
 from support.machine import on_gpu, skip
 
@@ -63,8 +65,9 @@ class Arrays:
     def list(self, array: Any) -> Any:
         return self.numpy(array).tolist()
 
-    def let_go(self, comm: Any) -> None:
-        """Do what it takes for `comm` to hold none of this library's arrays: for most, nothing."""
+    def lets_go(self, comm: Any, released: Callable[[], bool]) -> bool:
+        """Whether `comm` lets go of this library's arrays when it should: for most, at once."""
+        return released()
 
     def permute(self, array: Any, axes: Any) -> Any:
         return array.transpose(tuple(axes))
@@ -148,8 +151,9 @@ class MockArrays(Arrays):
     def installed(self) -> bool:
         return True
 
-    def let_go(self, comm: Any) -> None:
+    def lets_go(self, comm: Any, released: Callable[[], bool]) -> bool:
         comm.synchronize()  # An unknown allocator's memory is kept until the stream has passed.
+        return wait_until(released, 60)  # The watchdog may have seen that first.
 
     def numpy(self, array: Any) -> np.ndarray:
         if mock_hip.kernels_launched() > array.kernels_before:
