@@ -64,8 +64,9 @@ struct outbox {
 struct ring {
     APART _Atomic uint64_t written;
     APART _Atomic uint64_t read;
-    /* What a waiting receive expects, and one more than where its header is to be. */
+    /* What a waiting receive expects, one more than where its header is to be, and since when. */
     _Atomic uint64_t wanted, wanted_at;
+    _Atomic double wanted_since;
     APART char data[];
 };
 

@@ -2,7 +2,10 @@
  *
  * A message is a cache line that holds its header, then its bytes, padded to a whole line. A large
  * one is the header alone, and the receiver reads the bytes from the sender. */
+#include <math.h>
+
 #include "peer_memory.h"
+#include "process.h"
 
 struct header {
     struct signature call;
@@ -11,6 +14,8 @@ struct header {
 
 /* The most to copy before publishing, so that the two ends work at the same time. */
 enum { STRIDE = 32 * 1024 };
+/* A receive that has waited for longer must answer for itself: its rank may have died. */
+static const double FRESH_SECONDS = 1e-3;
 
 static bool agree(struct comm *comm, int sender, struct signature send, int receiver,
                   struct signature recv) {
@@ -28,7 +33,8 @@ static uint64_t count_and_type(const struct op *op) { return op->call.count << 8
  * One that waits has said what it expects, so it need not run again before the sender may go. */
 static bool is_accepted(const struct op *op, const struct ring *ring, uint64_t body) {
     return ring->read >= body ||
-           (ring->wanted_at == body - CACHE_LINE + 1 && ring->wanted == count_and_type(op));
+           (ring->wanted_at == body - CACHE_LINE + 1 && ring->wanted == count_and_type(op) &&
+            fabs(seconds_now() - ring->wanted_since) < FRESH_SECONDS);
 }
 
 /* How much of the message can move at once at `position`, given `available` bytes of ring. */
@@ -79,6 +85,7 @@ enum progress recv_advance(struct op *op) {
         /* A large message may be read from its sender, who must then stay until that is done. */
         if (!op->posted && op->total < DIRECT_BYTES && ring->wanted_at != position + 1) {
             atomic_store_explicit(&ring->wanted, count_and_type(op), memory_order_release);
+            atomic_store_explicit(&ring->wanted_since, seconds_now(), memory_order_release);
             atomic_store_explicit(&ring->wanted_at, position + 1, memory_order_release);
         }
         return STALLED;

@@ -249,25 +249,28 @@ def test_mismatched_receive_fails_the_sender_too_and_writes_nothing():
         assert re.search(r"rank 0 called Send\(count=4.*rank 1 called Recv\(count=5", message)
 
 
-@pytest.mark.parametrize("count", [4, 5])
-def test_a_waiting_receive_lets_its_sender_go_only_if_they_agree(count):
-    sender = JOIN + PAUSE + failing(f"comm.send(mem.full({count}, 7), 1); print('sent')")
-    receiver = JOIN + failing("comm.recv(data[:4], 0); print(data[:5].tolist())")
-    with rank_scripts(sender, receiver) as (first, second):
+def test_a_receive_that_has_just_begun_to_wait_lets_no_other_send_go():
+    def body(comm):
+        for _ in range(30):
+            with comm.split(0, comm.rank) as pair:
+                pair.barrier()
+                call = pair.recv if pair.rank else pair.send
+                with pytest.raises(NCCLError, match="disagree"):
+                    call(np.zeros(4 + pair.rank), 1 - pair.rank)
+
+    run_ranks(2, body)
+
+
+def test_a_send_fails_if_its_receiver_was_killed_while_it_waited():
+    sender = JOIN + PAUSE + failing("comm.send(data[:4], 1); print('sent')")
+    with rank_scripts(sender, JOIN + failing("comm.recv(data[:4], 0)")) as (first, second):
         await_ready([second])
         await_naps(second)
-        second.send_signal(signal.SIGSTOP)
+        second.kill()
+        second.wait()
         release(first)
         await_ready([first])
-        if count == 4:
-            assert read_line(first) == "sent"
-        else:
-            await_naps(first)
-        second.send_signal(signal.SIGCONT)
-        if count == 4:
-            assert read_line(second) == "[7.0, 7.0, 7.0, 7.0, 0.0]"
-        else:
-            assert "disagree" in read_line(first) and "disagree" in read_line(second)
+        assert "died" in read_line(first)
 
 
 @pytest.mark.parametrize("call", ["send", "recv"])
