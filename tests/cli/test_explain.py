@@ -177,7 +177,8 @@ def test_a_tally_places_a_rank_that_left_no_dump(explain, tmp_path, histories, w
     tally = _dumps.make(_dumps.TALLY, 7, CallRecord._fields, [entry(2, 3, []) | {"collectives": 4}])
     _dumps.write(str(tmp_path), tally | {"time": 1e9})
     (line,) = explain(*histories)
-    assert re.match(f"{words}.*; rank 2 left no dump, and stopped after call 4.$", line)
+    stopped = "in or after" if line.startswith("call 4") else "after"
+    assert re.match(f"{words}.*; rank 2 left no dump, and stopped {stopped} call 4.$", line)
 
 
 def test_ranks_that_wait_for_each_other_across_communicators(explain):
@@ -273,6 +274,22 @@ def test_run_leaves_the_last_call_of_a_rank_that_ends_without_a_dump(tmp_path, e
     line = launch(*NCCL4PY, "explain", folder).stdout
     assert line.endswith("; rank 1 left no dump, and stopped after call 1.\n")
     assert line in done.stderr
+
+
+@pytest.mark.host
+def test_run_explains_a_failure_after_which_the_ranks_went_on(tmp_path):
+    source = """
+        import numpy as np
+        import nccl.core as nccl
+
+        comm = nccl.Communicator.from_env()
+        try:
+            comm.allreduce(values := np.ones(1 + comm.rank), values, nccl.SUM)
+        finally:
+            comm.barrier()
+    """
+    done = launch(*run(2), write_script(tmp_path, source), env={"NCCL4PY_CHECK": 1}, status=1)
+    assert re.search("^nccl4py: call 1 .*the ranks differ", done.stderr, re.MULTILINE)
 
 
 @pytest.mark.host

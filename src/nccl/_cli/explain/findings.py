@@ -114,6 +114,8 @@ def _last_sign(rank: int, wait: Wait) -> str:
     begun = wait.communicator.tallies.get(rank)
     if begun is None or wait.number is None:
         return "left no dump"
+    if begun >= wait.number:
+        return f"left no dump, and stopped in or after call {begun:,}"
     return f"left no dump, and {f'stopped after call {begun:,}' if begun else 'made no collective'}"
 
 

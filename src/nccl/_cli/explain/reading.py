@@ -105,7 +105,8 @@ def add_tallies(job: Job, folder: str) -> list[_dumps.Dump]:
     for pid, entry in _dumps.read_tallies(folder):
         if communicator := job.communicators.get(entry["id"]):
             member = communicator.members.get(entry["rank"])
-            if not member or member.begun < entry["collectives"]:
+            # A dump of a failure says more than that the rank went on, perhaps to clean up.
+            if not member or (member.begun < entry["collectives"] and not member.error):
                 news[pid].append(entry)
     dumps = [_dumps.make(_dumps.TALLY, pid, [*CallRecord._fields], news[pid]) for pid in news]
     for dump in dumps:
