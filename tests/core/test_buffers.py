@@ -169,6 +169,31 @@ def test_tensor_that_needs_grad_works(comm, torch):
         assert TORCH.list(recv) == [value] * 3
 
 
+@pytest.mark.host
+@pytest.mark.slow
+def test_a_subclass_that_misreports_its_dtype_changes_nothing(torch):
+    run_script(
+        """
+        import torch, nccl.core as nc
+
+        class Packed(torch.Tensor):
+            dtype = torch.float32
+
+        with nc.Communicator.init(1, 0, nc.get_unique_id()) as comm:
+            for kind in (Packed, torch.Tensor):  # The first tensor of a dtype is the one asked.
+                values = torch.ones(4, dtype=torch.int32).as_subclass(kind)
+                comm.allreduce(values, values, nc.SUM)
+            assert [call.dtype for call in comm.history() if call.dtype] == ["int32"] * 2
+        """
+    )
+
+
+def test_integers_of_a_few_bits_count_as_bytes(comm, torch):
+    recv = TORCH.zeros(4, "uint8")
+    comm.allreduce(TORCH.full(4, 3, "uint8").view(torch.uint4), recv, nc.SUM)
+    assert TORCH.list(recv) == [3] * 4
+
+
 def test_conjugate_and_negative_views_are_refused(comm, torch):
     conjugate = TORCH.full(1, 1 + 2j, "complex64").conj()
     assert_refused_everywhere(comm, TORCH, conjugate, 1, "conj", "complex64")

@@ -47,6 +47,8 @@ def of_dtype(dtype: Any, argument: str) -> Facts:
         name = str(dtype).removeprefix("torch.")
         if name.startswith("q"):
             raise NcclInvalid(f"{argument} is a quantized tensor: send its int_repr() and scales.")
+        if name[:-1] in ("int", "uint"):  # those of 1 to 7 bits take a byte each
+            name = f"{name[:-1]}8"
         return _named(name, dtype.itemsize)
     if dtype.hasobject or not dtype.itemsize:
         raise NcclInvalid(

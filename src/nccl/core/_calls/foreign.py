@@ -50,6 +50,13 @@ def cupy_of(array: object) -> Any:
     return cupy if compiled and isinstance(array, kind) else None
 
 
+def stored_dtype(tensor: Any) -> Any:
+    """The dtype of a tensor's memory, whatever a subclass says."""
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction():
+        return torch.Tensor.dtype.__get__(tensor)
+
+
 def describe_tensor(tensor: Any, name: str) -> Found:
     """Describe or refuse, by its Python methods, a tensor that the engine could not read."""
     if (
@@ -58,7 +65,7 @@ def describe_tensor(tensor: Any, name: str) -> Found:
         or not (tensor.is_cuda or tensor.is_cpu)
     ):
         raise refusals.unusable_tensor(name, tensor, f"it is on the device {tensor.device}")
-    element = elements.of_dtype(tensor.dtype, name)
+    element = elements.of_dtype(stored_dtype(tensor), name)
     if tensor.is_neg() or tensor.is_conj():
         raise refusals.lazy_view(name, tensor)
     try:

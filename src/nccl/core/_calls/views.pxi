@@ -173,7 +173,7 @@ cdef inline bint view_plain_tensor(tensor, View* view, str name) except -1:
     ):
         return False
     if elements_by_torch_code[dtype] == NULL:
-        elements_by_torch_code[dtype] = element_of_dtype(tensor.dtype, name)
+        elements_by_torch_code[dtype] = element_of_dtype(foreign.stored_dtype(tensor), name)
     view.element = elements_by_torch_code[dtype]
     measure(view, ndim, shape, strides, 1, name)
     cdef size_t itemsize = (<Element>view.element).itemsize
