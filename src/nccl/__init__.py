@@ -11,25 +11,25 @@ from nccl._version import __version__
 
 TYPE_CHECKING = False  # importing typing would double the cost of this module
 if TYPE_CHECKING:
-    from nccl._version_info import LibraryInfo as LibraryInfo
-    from nccl._version_info import VersionCode
-    from nccl._version_info import VersionInfo as VersionInfo
+    from nccl._versions import LibraryInfo as LibraryInfo
+    from nccl._versions import VersionCode
+    from nccl._versions import VersionInfo as VersionInfo
 
 __all__ = ["__version__", "get_version", "show_versions"]
 
 _hip_compat.register()
-defer(__name__, {"nccl._version_info": "LibraryInfo VersionInfo"})  # as in nccl4py 0.3
+defer(__name__, {"nccl._versions": "LibraryInfo VersionInfo"})  # as in nccl4py 0.3
 
 
 def get_version() -> VersionCode:
     """The library's version code, an int such as 22707, with the details as attributes."""
-    from nccl._version_info import version_code
+    from nccl._versions import version_code
 
     return version_code()
 
 
 def show_versions() -> None:
     """Print the versions of this package and of the library that it uses."""
-    from nccl._version_info import show_versions
+    from nccl._versions import show_versions
 
     show_versions()

@@ -1,5 +1,6 @@
 """What the last release offered is still there. support/offered.py says how to renew the record."""
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,13 @@ def broken(present):
 @pytest.mark.thread_unsafe(reason="it captures the output of --help")
 def test_every_name_parameter_flag_and_variable_is_kept(present):
     assert broken(present) == {}
+
+
+def test_each_class_is_where_a_released_pickle_looks_for_it():
+    for line in Path(__file__).with_name("pickled.txt").read_text().splitlines():
+        module, *names = line.split()
+        for name in names:
+            assert isinstance(pickle.loads(f"c{module}\n{name}\n.".encode()), type)
 
 
 @pytest.mark.thread_unsafe(reason="it captures the output of --help")

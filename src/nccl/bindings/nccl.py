@@ -70,6 +70,7 @@ __all__ += calls.__all__
 __all__ += declarations.__all__
 _RARE = {"nccl.bindings._internal.rare_declarations": declarations.RARE}
 defer(__name__, _RARE)
+defer(declarations.__name__, _RARE)  # where pickles of 0.7.0 look for them
 if not TYPE_CHECKING:
     __all__ += declarations.RARE.split()
 

@@ -49,7 +49,7 @@ from nccl.core.typing import (
 from nccl.core.utils import UniqueId, get_error_string, get_lib_path, get_lib_version, get_unique_id
 
 if TYPE_CHECKING:
-    from nccl._version_info import LibraryInfo, Version, VersionInfo, get_version, show_versions
+    from nccl._versions import LibraryInfo, Version, VersionInfo, get_version, show_versions
     from nccl.core._features import backend, features, supports
     from nccl.core.communicator import NCCLCommProperties
     from nccl.core.config import NCCLCollConfig, NCCLConfig, VendorOption, WaitSignalDesc
@@ -166,7 +166,7 @@ __all__ = [
 defer(
     __name__,
     {
-        "nccl._version_info": "LibraryInfo Version VersionInfo get_version show_versions",
+        "nccl._versions": "LibraryInfo Version VersionInfo get_version show_versions",
         "nccl.core._device_api": _device_api.CLASS_NAMES,
         "nccl.core._features": "backend features supports",
         "nccl.core.buffer": "buffer",

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     import packaging.version
 
-    from nccl._version_info import LibraryInfo, Version, VersionInfo, get_version, show_versions
+    from nccl._versions import LibraryInfo, Version, VersionInfo, get_version, show_versions
 
 __all__ = [
     "LibraryInfo",
@@ -29,7 +29,7 @@ __all__ = [
     "show_versions",
 ]
 
-defer(__name__, {"nccl._version_info": "LibraryInfo Version VersionInfo get_version show_versions"})
+defer(__name__, {"nccl._versions": "LibraryInfo Version VersionInfo get_version show_versions"})
 
 
 class UniqueId:
@@ -78,7 +78,7 @@ def get_unique_id(empty: bool = False) -> UniqueId:
 
 def get_lib_version() -> packaging.version.Version:
     """The library's version."""
-    from nccl._version_info import Version
+    from nccl._versions import Version
 
     return Version(bindings.get_version()).nccl_version
 
