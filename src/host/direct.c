@@ -11,11 +11,11 @@ struct offer {
 int direct_rounds(const struct op *op) {
     const struct comm *comm = op->comm;
     const enum kind kind = op->call.kind;
+    if (kind == REDUCE) return 0; /* its root would do all the work */
     const bool has_blocks = kind != ALL_REDUCE && kind != BROADCAST;
     const bool is_shared = kind == BROADCAST || kind == GATHER || kind == ALL_GATHER;
     const size_t size = op->total * (has_blocks ? (size_t)comm->nranks : 1);
     if (size < (is_shared ? DIRECT_SHARED_BYTES : DIRECT_BYTES)) return 0;
-    if (kind == REDUCE) return 0; /* its root would do all the work */
     if (op->call.op == PRE_MUL_SUM || kind == ALL_REDUCE_WITH_BIAS) return 0;
     /* A rank probes before it posts anything, so after one step all see the same readers. */
     if (comm->nranks == 1 || !comm->step || comm_shared(comm)->readers != all_of(comm->nranks))
@@ -122,7 +122,6 @@ static enum progress copy_parts(struct op *op) {
 static enum progress reduce_parts(struct op *op) {
     struct comm *comm = op->comm;
     const struct part part = part_from(op, comm->rank);
-    if (!part.size) return FINISHED;
     const size_t room = comm->segment->outbox_capacity / (size_t)(comm->nranks - 1);
     const size_t size = smaller(part.size - op->done, (room / CACHE_LINE - 1) * CACHE_LINE);
     char *scratch = segment_outbox(comm->segment, comm->rank, comm->step + 1)->large;
