@@ -149,7 +149,9 @@ class Trial:
         if not self.fault:
             return "a false alarm" if status or "Traceback" in output else "ok: healthy, and silent"
         found = re.search(r'^nccl4py: call (\d+) on "trial": (.*)', output, re.MULTILINE)
-        stopped = rf"stopped (in or )?after call {self.number - 1}\b"
+        # Only if the others wait in an earlier call is it unknown whether its last one ended.
+        unsure = self.fault == "killed" and found and int(found[1]) < self.number
+        stopped = rf"stopped {'in or after' if unsure else 'after'} call {self.number - 1}\b"
         blame = {"stalled": stopped, "killed": f"left no dump, and {stopped}", "differs": "calls"}
         if not (
             status and found and re.search(f"; rank {self.rank} {blame[self.fault]}", found[2])

@@ -177,7 +177,7 @@ def test_a_tally_places_a_rank_that_left_no_dump(explain, tmp_path, histories, w
     tally = _dumps.make(_dumps.TALLY, 7, CallRecord._fields, [entry(2, 3, []) | {"collectives": 4}])
     _dumps.write(str(tmp_path), tally | {"time": 1e9})
     (line,) = explain(*histories)
-    stopped = "in or after" if line.startswith("call 4") else "after"
+    stopped = "in or after" if words.startswith("call 4") else "after"
     assert re.match(f"{words}.*; rank 2 left no dump, and stopped {stopped} call 4.$", line)
 
 
