@@ -109,6 +109,29 @@ def test_collection_and_exit_do_not_wait_for_a_peer(ending):
         finish(leaver, timeout=15)
 
 
+@pytest.mark.host
+@pytest.mark.parametrize("aborted", [False, True], ids=["waits on", "returns"])
+@pytest.mark.parametrize(
+    "waiting",
+    ["comm.split(0)", "comm.recv(np.zeros(1), 1)", "nc.group()(comm.recv)(np.zeros(1), 1)"],
+)
+def test_a_thread_may_be_in_a_call_after_python_has_ended(waiting, aborted):
+    source = f"""
+    import ctypes, threading, numpy as np, nccl.core as nc
+    from nccl._waiting import wait_until
+    comm, idle = nc.Communicator.init_all(2)
+    threading.Thread(target=lambda: {waiting}, daemon=True).start()
+    assert wait_until(lambda: any(call.progress == "in library" for call in comm.history()), 30)
+    # C's exit handlers run after Python's end, the last first. The wait calls its hook meanwhile.
+    libc = ctypes.CDLL(None)
+    libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(300_000), None)
+    if {aborted}:
+        abort = ctypes.CDLL(str(nc.get_lib_path())).ncclCommAbort
+        libc.__cxa_atexit(abort, ctypes.c_void_p(idle.ptr), None)
+    """
+    run_script(source)
+
+
 @pytest.mark.parametrize("how", ["never opened", "destroy", "abort"])
 def test_every_use_of_a_closed_communicator_raises(comm, mem, how):
     buffer = mem.zeros(1)

@@ -72,11 +72,26 @@ cdef object take(PyObject** slot):
     return held
 
 
+cdef extern from "Python.h" nogil:
+    bint Py_IsInitialized()
+    void* PyGILState_GetThisThreadState()
+
+
+cdef inline bint python_has_ended() noexcept nogil:
+    """A daemon thread can be in the library even then, and asking for the GIL would crash it."""
+    return not Py_IsInitialized() and PyGILState_GetThisThreadState() == NULL
+
+
 cdef int while_waiting(double seconds) noexcept nogil:
     """Called by the host backend while it waits: a non-zero status ends the wait."""
     cdef ThreadState* state = thread_state()
-    if state.supervised:
+    if state.supervised or python_has_ended():
         return ncclSuccess
+    return ask_python(state, seconds)
+
+
+cdef int ask_python(ThreadState* state, double seconds) noexcept nogil:
+    """Run signal handlers and apply the limit. Cython takes the GIL on every way out of this."""
     # The group that is ending takes no more calls, so a signal handler's are outside it.
     cdef int depth = state.depth
     cdef PyObject* batch = state.batch
@@ -159,12 +174,15 @@ cdef int group_ended(int status) except? -42 nogil:
     if state.depth > 0:
         state.depth -= 1
         atomic_add(&open_groups, -1)
-    if state.depth > 0 or state.batch == NULL:
+    if state.depth > 0 or state.batch == NULL or python_has_ended():
         return failed(status)
-    with gil:
-        state.refused = False
-        interruption = None if state.interruption == NULL else take(&state.interruption)
-        take(&state.batch).finish(status, interruption)
+    return finish_batch(state, status)
+
+
+cdef int finish_batch(ThreadState* state, int status) except? -42 with gil:
+    state.refused = False
+    interruption = None if state.interruption == NULL else take(&state.interruption)
+    take(&state.batch).finish(status, interruption)
     return status
 
 
