@@ -14,6 +14,8 @@ from nccl.bindings import Result
 from support.scripts import run_script
 
 HANG_SECONDS = 10
+# Or else the layout of the heap decides whether a use of freed memory crashes.
+SPOIL_FREED_MEMORY = {"GLIBC_TUNABLES": "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"}
 
 
 def report(name):
@@ -39,7 +41,7 @@ def report(name):
 def outcomes(*names):
     source = "import sys\nfrom host.test_strictness import report\n"
     source += "for name in sys.argv[1:]: report(name)"
-    lines = run_script(source, *names, timeout=300).stdout.splitlines()
+    lines = run_script(source, *names, env=SPOIL_FREED_MEMORY, timeout=300).stdout.splitlines()
     return dict(zip(names, map(json.loads, lines), strict=True))
 
 
