@@ -138,7 +138,7 @@ def c_stub(function: Function) -> str:
     if function.takes("cudaStream_t"):
         body += ["if comm == NULL:", "    return <ncclResult_t>native.refuse_null_comm()"]
     if function.takes("cudaStream_t") or name.endswith(("Deregister", "Destroy")):
-        body += ["if native.atomic_read(&native.open_groups):", "    native.issue_queued()"]
+        body += ["if native.atomic_read(&native.due_threads):", "    native.issue_queued()"]
     if function.result != "ncclResult_t":
         body += [call if function.result == "void" else f"return {call}"]
     elif name == "ncclGroupStart":

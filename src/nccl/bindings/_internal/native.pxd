@@ -4,7 +4,7 @@ from cpython.object cimport PyObject
 ctypedef struct ThreadState:
     int depth  # of open groups
     PyObject* batch  # what nccl.core has deferred in them: it has issue() and finish()
-    bint queued  # the batch holds calls that the library has not seen
+    bint due  # its group is new, or holds calls that the library has not seen: see issue_queued
     bint used  # the library has calls in the open group
     bint supervised  # another thread watches this one's deadline and Ctrl-C
     double limit  # seconds for a wait in the host backend; 0 for NCCL4PY_TIMEOUT's
@@ -22,10 +22,12 @@ cdef extern from *:
     int atomic_read(int* place) noexcept nogil
 
 
-# In all threads. While it is 0, a call need not pay for a look at its thread's state.
+# Counts over all threads. While one is 0, a call need not pay for a look at its thread's state.
 cdef int open_groups
+cdef int due_threads
 
 cdef ThreadState* thread_state() noexcept nogil
+cdef void set_due(ThreadState* state, bint due) noexcept nogil
 
 # For the stubs in cynccl.
 cdef void* resolve(const char* symbol) except NULL nogil

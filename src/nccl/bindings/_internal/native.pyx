@@ -35,6 +35,12 @@ cdef ThreadState* thread_state() noexcept nogil:
     return state
 
 
+cdef void set_due(ThreadState* state, bint due) noexcept nogil:
+    if state.due != due:
+        state.due = due
+        atomic_add(&due_threads, 1 if due else -1)
+
+
 def group_depth():
     """How many groups this thread has open."""
     return thread_state().depth
@@ -56,9 +62,9 @@ def set_limit(double seconds):
 
 
 def _leave_groups_to_parent():
-    global open_groups
+    global open_groups, due_threads
     cdef ThreadState* state = thread_state()
-    open_groups, state.depth, state.batch, state.queued = 0, 0, NULL, False
+    open_groups, due_threads, state.depth, state.batch, state.due = 0, 0, 0, NULL, False
 
 
 os.register_at_fork(after_in_child=_leave_groups_to_parent)
@@ -114,7 +120,8 @@ cdef int ask_python(ThreadState* state, double seconds) noexcept nogil:
                 take(&state.batch)
             state.busy -= 1
             state.depth += depth
-            state.batch, state.queued, state.limit = batch, False, own_limit
+            state.batch, state.limit = batch, own_limit
+            set_due(state, False)
 
 
 cdef void* resolve(const char* symbol) except NULL nogil:
@@ -141,10 +148,11 @@ cdef int issue_queued() except -1 nogil:
     """Hand over what nccl.core has deferred, so that the library sees calls in program order."""
     cdef ThreadState* state = thread_state()
     state.used = True
-    if state.queued:
-        state.queued = False
-        with gil:
-            (<object>state.batch).issue()
+    if state.due:
+        set_due(state, False)
+        if state.batch != NULL:
+            with gil:
+                (<object>state.batch).issue()
     return 0
 
 
@@ -152,7 +160,9 @@ cdef int group_started(int status) except? -42 nogil:
     if status != ncclSuccess:
         return failed(status)
     cdef ThreadState* state = thread_state()
-    state.used &= state.depth > 0
+    if state.depth == 0:
+        state.used = False
+        set_due(state, True)
     state.depth += 1
     atomic_add(&open_groups, 1)
     return status
@@ -160,12 +170,13 @@ cdef int group_started(int status) except? -42 nogil:
 
 cdef int group_ending(bint simulated) except -1 nogil:
     cdef ThreadState* state = thread_state()
-    if state.depth == 1 and state.batch != NULL:
-        state.queued = False
-        with gil:
-            if simulated:
-                (<object>state.batch).simulated = True
-            (<object>state.batch).issue(True)
+    if state.depth == 1:
+        set_due(state, False)
+        if state.batch != NULL:
+            with gil:
+                if simulated:
+                    (<object>state.batch).simulated = True
+                (<object>state.batch).issue(True)
     return 0
 
 

@@ -71,7 +71,8 @@ cdef int end_group() except -1:
     cdef Batch batch = None
     # The stub would see to the batch, as it does for raw callers, but take the GIL twice for it.
     if thread.depth == 1 and thread.batch != NULL:
-        batch, thread.queued = <Batch>thread.batch, False
+        batch = <Batch>thread.batch
+        native.set_due(thread, False)
         batch.issue(True)
         if thread.batch == <PyObject*>batch:  # unless a signal handler has forked
             thread.batch = NULL

@@ -52,7 +52,8 @@ cdef int dispatch(LinkBase link, Call* call, sent, received, stream, other) exce
     if atomic_read(&native.open_groups):
         thread = native.thread_state()
         if thread.depth:
-            thread.queued = True
+            if not thread.due:
+                native.set_due(thread, True)
             return batch_of(thread).add(link, call, sent, received, stream, other)
     if call.record.flags or call.function != NULL:
         return alone(link, call, sent, received, stream, other).run()

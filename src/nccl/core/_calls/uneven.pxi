@@ -99,7 +99,7 @@ cdef int uneven(
     cdef Call call
     cdef View s, r
     cdef int n = link.nranks, rank = link.rank
-    cdef size_t total, received_total, own
+    cdef size_t total = 0, received_total, own
     begin(&call, kind, NONE)
     sent = readable(link, sendbuf, &s, "sendbuf", stream)
     received = writable(link, recvbuf, &r, "recvbuf", stream)
