@@ -21,8 +21,8 @@ enum { MAX_RANKS = 64, MESSAGE_SIZE = 640, CACHE_LINE = 64 };
 /* From this size on, peers read a buffer where it lies. A smaller one that was just written goes as
  * fast through the segment, since the system has to pin each page that it reads. */
 enum { DIRECT_BYTES = 2 * 1024 * 1024 };
-/* The same for Broadcast, Gather and AllGather, whose copy into the segment serves several readers
- * or is made by ranks that would be idle. */
+/* The same for Gather and AllGather of more than two ranks, whose copy into the segment is made by
+ * ranks that would be idle, or serves several readers. */
 enum { DIRECT_SHARED_BYTES = 8 * DIRECT_BYTES };
 
 /* A set of ranks, one bit each. */

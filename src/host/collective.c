@@ -6,6 +6,10 @@
  * so no rank reads data from, or finishes, a call on which the ranks disagree. */
 #include "op.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "children.h"
 #include "direct.h"
 #include "reduce.h"
@@ -53,11 +57,24 @@ static size_t span_piece(const struct op *op, size_t count, struct piece piece) 
     return size > op->done ? smaller(size - op->done, piece.size) : 0;
 }
 
+/* A plain store must first take its line back from the last reader, which is slow between cores
+ * that share no cache. `to` is aligned. */
+static void copy_past_caches(char *to, const char *from, size_t size) {
+    size_t done = 0;
+#ifdef __SSE2__
+    for (; done + sizeof(__m128i) <= size; done += sizeof(__m128i))
+        _mm_stream_si128((void *)(to + done), _mm_loadu_si128((const void *)(from + done)));
+    _mm_sfence();
+#endif
+    memcpy(to + done, from + done, size - done);
+}
+
 static void stage(const struct op *op, char *to, const char *from, size_t size) {
-    if (op->call.op != PRE_MUL_SUM) memcpy(to, from, size);
-    else
+    if (op->call.op == PRE_MUL_SUM)
         scale(to, from, op->factor_address ? op->factor_address : &op->factor,
               size / type_size(op->call.type), op->call.type);
+    else if (op->call.kind == REDUCE && op->total >= DIRECT_BYTES) copy_past_caches(to, from, size);
+    else memcpy(to, from, size);
 }
 
 static void fill_outbox(const struct op *op, struct piece piece) {

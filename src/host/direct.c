@@ -13,7 +13,7 @@ int direct_rounds(const struct op *op) {
     const enum kind kind = op->call.kind;
     if (kind == REDUCE) return 0; /* its root would do all the work */
     const bool has_blocks = kind != ALL_REDUCE && kind != BROADCAST;
-    const bool is_shared = kind == BROADCAST || kind == GATHER || kind == ALL_GATHER;
+    const bool is_shared = (kind == GATHER || kind == ALL_GATHER) && comm->nranks > 2;
     const size_t size = op->total * (has_blocks ? (size_t)comm->nranks : 1);
     if (size < (is_shared ? DIRECT_SHARED_BYTES : DIRECT_BYTES)) return 0;
     if (op->call.op == PRE_MUL_SUM || kind == ALL_REDUCE_WITH_BIAS) return 0;

@@ -166,7 +166,7 @@ static void make_large_calls(struct rank *self) {
     check_all_reduce(self->comm);
     for (enum call call = 0; call < CALLS; call++) {
         const bool has_blocks = call >= REDUCE_SCATTER && call != BROADCAST && call != SHIFT;
-        const bool is_shared = call == BROADCAST || call == GATHER || call == ALL_GATHER;
+        const bool is_shared = (call == GATHER || call == ALL_GATHER) && self->nranks > 2;
         const size_t size = is_shared ? DIRECT_SHARED_BYTES : DIRECT_BYTES;
         for (int in_place = 0; in_place < 2; in_place++) {
             struct trial t = {.call = call, .rank = self->rank, .nranks = self->nranks, .root = 1};
