@@ -1,6 +1,7 @@
 """Start-up, from after NumPy until `Communicator` can be used, beside NVIDIA's nccl4py.
 
-Names that few programs need are imported on first use, so a second figure includes every name.
+What many programs never need is imported on first use, so a second figure includes every name. A
+third goes on to the end of an all-reduce on the host backend, which NVIDIA's does not have.
 """
 
 import argparse
@@ -17,12 +18,21 @@ from nccl.core import *
 from cuda.core import Device
 print(time.perf_counter() - start)
 """
+FIRST_CALL = """
+import os, time, numpy
+os.environ["NCCL4PY_BACKEND"] = "host"
+start = time.perf_counter()
+from nccl.core import SUM, Communicator, get_unique_id
+with Communicator.init(1, 0, get_unique_id()) as comm:
+    comm.allreduce(numpy.ones(1), numpy.ones(1), SUM)
+    print(time.perf_counter() - start)
+"""
 STAGES = "until Communicator can be used", "with every name, and cuda.core.Device"
 
 
-def milliseconds(python: str) -> list[float]:
+def milliseconds(python: str, program: str = PROGRAM) -> list[float]:
     # -I also ignores PYTHONDONTWRITEBYTECODE, so only the first round can have to compile.
-    output = subprocess.check_output([python, "-I", "-c", PROGRAM])
+    output = subprocess.check_output([python, "-I", "-c", program])
     return [float(seconds) * 1000 for seconds in output.split()]
 
 
@@ -32,10 +42,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15, help="the median is taken over these")
     options = parser.parse_args()
     pythons = sys.executable, options.upstream
-    rounds = [[milliseconds(python) for python in pythons] for _ in range(options.rounds)]
+    rounds, first_calls = [], []
+    for _ in range(options.rounds):
+        rounds.append([milliseconds(python) for python in pythons])
+        first_calls += milliseconds(sys.executable, FIRST_CALL)
     for index, stage in enumerate(STAGES):
         ours, theirs = (statistics.median(each[side][index] for each in rounds) for side in (0, 1))
         print(f"{stage}: {ours:.1f} ms, NVIDIA's {theirs:.1f} ms, ratio {theirs / ours:.1f}")
+    print(f"until a first all-reduce: {statistics.median(first_calls):.1f} ms")
 
 
 if __name__ == "__main__":

@@ -5,10 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from nccl import _library, _runtime
+from nccl import _library
+from nccl._deferred import LazyModule
 from nccl._errors import NcclInvalid
+
+if TYPE_CHECKING:
+    from nccl import _runtime
+else:
+    _runtime = LazyModule("nccl._runtime")
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""Public names that most programs never use, and that are imported when one does."""
+"""Names and modules that many programs never use, and that are imported when one does."""
 
 from __future__ import annotations
 
@@ -26,3 +26,16 @@ def defer(module: str, *tables: dict[str, str]) -> None:
 
     namespace["__getattr__"] = fetch
     namespace["__dir__"] = lambda: sorted({*namespace, *homes})
+
+
+class LazyModule:
+    """Takes the place of a module of ours, which is imported when a name in it is first read."""
+
+    __slots__ = ("__dict__", "_source")
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    def __getattr__(self, name: str) -> object:
+        self.__dict__ = vars(module := import_module(self._source))  # later reads find it there
+        return getattr(module, name)

@@ -24,3 +24,7 @@ def integer(
     if not low <= number <= high:
         raise WrongValue(f"{name} is {number}, out of range: {name} must be from {low} to {high}.")
     return number
+
+
+def rank_or_raise(name: str, value: Any, nranks: int) -> int:
+    return integer(name, value, 0, nranks - 1)

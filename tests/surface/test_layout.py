@@ -24,5 +24,6 @@ def test_no_module_imports_one_that_imports_it():
             wanted = [f"{package}.{name}" for name in re.findall(r"(?<!as )\b\w+|\*", names)]
             found = {name if name in imports else package for name in wanted} or {plain}
             imports[module_of(path)] |= found - {module_of(path)}
+        imports[module_of(path)].update(re.findall(r'LazyModule\("(.+)"\)', path.read_text()))
     assert "nccl.core._lifecycle.owner" in imports["nccl.core._lifecycle.link"]
     graphlib.TopologicalSorter(imports).prepare()  # It names any cycle.

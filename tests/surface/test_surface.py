@@ -149,13 +149,17 @@ def test_every_name_and_submodule_resolves_in_a_new_process():
         assert nc.interop.torch is nc.torch and nc.buffer.mem_alloc is nc.memory.mem_alloc
         assert nc.config.NCCLConfig is nc.communicator.NCCLConfig and nc.encryption.set_encryption
         assert callable(nc.group) and nc.params.__getitem__ and nc.NCCLTeam is nc.NCCLTeam
+        assert nc.cuda.get_stream_ptr and nc.HIPError
+        from nccl import bindings as b
+        assert b.all_to_all_v is b.rocm_extensions.all_to_all_v and b.Comm is b.nccl.Comm
+        assert set(b.rocm_extensions.__all__) <= set(b.__all__) <= set(dir(b))
         assert set(nc.__all__) <= set(dir(nc)) and not hasattr(nc, "Comunicator")
         from nccl.core import *
         """
     run_script(source)
 
 
-def test_a_plain_program_imports_neither_dataclasses_nor_the_shim():
+def test_a_plain_program_imports_nothing_that_it_does_not_use():
     source = """
         import sys, numpy as np
         before = set(sys.modules)
@@ -164,7 +168,9 @@ def test_a_plain_program_imports_neither_dataclasses_nor_the_shim():
             comm.allreduce(np.ones(1), np.ones(1), nc.SUM)
         costly = ("dataclasses", "cuda_core_shim", "rare_declarations", "_launch", "json")
         costly += ("core.resources", "core._enums", "_features", "simulation")
-        assert not [name for name in set(sys.modules) - before if name.endswith(costly)]
+        costly += ("._runtime", "_faults", "watchdog", "foreign", "refusals", "staging", "handles")
+        loaded = [name for name in set(sys.modules) - before if name.endswith(costly)]
+        assert not loaded, loaded
         """
     run_script(source, env={"NCCL4PY_BACKEND": "host"})
 

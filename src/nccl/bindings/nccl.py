@@ -1,8 +1,8 @@
 """The RCCL C API, function for function. Nothing is checked: pointers and streams are ints.
 
 A struct argument is an address or an object. A failure raises `NCCLError`; InProgress does not.
-This file holds the functions whose results come back through pointers. The others, with the
-enums and structs, are derived from cynccl.pxd.
+The functions whose results come back through pointers are written out. The others, with the enums
+and structs, are derived from cynccl.pxd.
 
 A function that returns a new handle also has the form of nccl4py 0.3 and 0.4: with one argument
 more, in its place in C, it stores the handle at that address and returns the status.
@@ -11,10 +11,8 @@ more, in its place in C, it stores the handle at that address and returns the st
 from __future__ import annotations
 
 import ctypes
-import functools
-import operator
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from nccl import _library
 from nccl._deferred import defer
@@ -23,13 +21,24 @@ from nccl.bindings._internal import calls, declarations, symbols
 from nccl.bindings._internal.calls import *  # noqa: F403
 from nccl.bindings._internal.declarations import *  # noqa: F403
 from nccl.bindings._internal.declarations import Result, SimInfo, UniqueId
-from nccl.bindings._internal.handles import Comm, PointerBox, Window
 from nccl.bindings._internal.native import address
 from nccl.bindings._internal.structs import API_VERSION
 
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from nccl.bindings._internal.handles import Comm, PointerBox, Window
+    from nccl.bindings._internal.making import (
+        comm_get_unique_id,
+        comm_grow,
+        comm_init_all,
+        comm_init_rank,
+        comm_init_rank_config,
+        comm_init_rank_scalable,
+        comm_shrink,
+        comm_split,
+        comm_window_register,
+    )
     from nccl.bindings._internal.rare_declarations import *  # noqa: F403
 
 __version__ = symbols.dotted(API_VERSION)
@@ -69,93 +78,21 @@ __all__ = [
 __all__ += calls.__all__
 __all__ += declarations.__all__
 _RARE = {"nccl.bindings._internal.rare_declarations": declarations.RARE}
-defer(__name__, _RARE)
 defer(declarations.__name__, _RARE)  # where pickles of 0.7.0 look for them
+_DEFERRED = _RARE | {
+    "nccl.bindings._internal.handles": "Comm PointerBox Window",
+    "nccl.bindings._internal.making": "comm_get_unique_id comm_grow comm_init_all comm_init_rank "
+    "comm_init_rank_config comm_init_rank_scalable comm_shrink comm_split comm_window_register",
+}
+defer(__name__, _DEFERRED)
 if not TYPE_CHECKING:
     __all__ += declarations.RARE.split()
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _output(ctype: Any, call: Callable[[Any], object]) -> int:
     slot = ctype()
     call(slot)
     return slot.value or 0
-
-
-def _new_comm(call: Callable[[int], object]) -> Comm:
-    comm = Comm()
-    call(comm.handle_ptr)
-    return comm._returned()
-
-
-def _is_address(value: object) -> bool:
-    return hasattr(value, "__index__") and not hasattr(value, "__len__")
-
-
-def _ids(ids: Any, count: int = 1) -> object:
-    """Unique ids for the library to read, with their length checked where it is known."""
-    size = count * UniqueId._dtype.itemsize
-    if not address(ids):
-        raise ValueError("the unique id must not be null")
-    if not _is_address(ids) and memoryview(ids).nbytes < size:
-        raise ValueError(f"buffer length must be {size} bytes, not {memoryview(ids).nbytes}")
-    return ids
-
-
-def _ints(values: Any, count: int) -> object:
-    """A C array of ints. It is a copy, since the library may sort it."""
-    if values is None or _is_address(values):
-        return values
-    if len(values) < count:
-        raise ValueError(f"{count} values are needed, and {len(values)} were given")
-    return (ctypes.c_int * len(values))(*map(operator.index, values))
-
-
-def _or_as_in_c(storing: Callable[..., object]) -> Callable[[_Function], _Function]:
-    """Have a function that returns a handle pass a call with one argument more to `storing`."""
-
-    def decorate(returning: _Function) -> _Function:
-        count = returning.__code__.co_argcount
-
-        @functools.wraps(returning)
-        def either(*args: Any, **kwargs: Any) -> Any:
-            return (storing if len(args) + len(kwargs) > count else returning)(*args, **kwargs)
-
-        return cast(_Function, either)
-
-    return decorate
-
-
-def _init_rank(comm: object, nranks: int, comm_id: object, rank: int) -> int:
-    return calls.comm_init_rank(comm, nranks, _ids(comm_id), rank)
-
-
-def _init_rank_config(comm: object, nranks: int, comm_id: object, rank: int, config: object) -> int:
-    return calls.comm_init_rank_config(comm, nranks, _ids(comm_id), rank, config)
-
-
-def _init_rank_scalable(
-    newcomm: object, nranks: int, myrank: int, n_id: int, comm_ids: object, config: object
-) -> int:
-    ids = _ids(comm_ids, n_id)
-    return calls.comm_init_rank_scalable(newcomm, nranks, myrank, n_id, ids, config)
-
-
-def _init_all(comm: object, ndev: int, devlist: object) -> None:
-    calls.comm_init_all(comm, ndev, _ints(devlist, ndev))
-
-
-def _shrink(
-    comm: SupportsIndex,
-    exclude_ranks_list: object,
-    exclude_ranks_count: int,
-    newcomm: object,
-    config: object,
-    shrink_flags: int,
-) -> int:
-    ranks = _ints(exclude_ranks_list, exclude_ranks_count)
-    return calls.comm_shrink(comm, ranks, exclude_ranks_count, newcomm, config, shrink_flags)
 
 
 def check_status(status: int) -> None:
@@ -179,6 +116,8 @@ def get_version() -> int:
 def get_unique_id(unique_id: Any = None) -> Any:
     """Start a rendezvous and return its `UniqueId`, or write that to the address given."""
     if unique_id is not None:
+        from nccl.bindings._internal.making import _ids, _is_address
+
         return calls.get_unique_id(unique_id if _is_address(unique_id) else _ids(unique_id))
     calls.get_unique_id(made := UniqueId())
     symbols.forget_last_message()
@@ -188,72 +127,6 @@ def get_unique_id(unique_id: Any = None) -> Any:
 def mem_alloc(size: int) -> int:
     """Allocate memory that suits every kind of registration, and return its address."""
     return _output(ctypes.c_void_p, lambda out: calls.mem_alloc(out, size))
-
-
-@_or_as_in_c(_init_rank)
-def comm_init_rank(nranks: int, comm_id: object, rank: int) -> Comm:
-    """Join a communicator, on this thread's current GPU."""
-    return _new_comm(lambda out: _init_rank(out, nranks, comm_id, rank))
-
-
-@_or_as_in_c(_init_rank_config)
-def comm_init_rank_config(nranks: int, comm_id: object, rank: int, config: object) -> Comm:
-    """`comm_init_rank` with a `Config`."""
-    return _new_comm(lambda out: _init_rank_config(out, nranks, comm_id, rank, config))
-
-
-@_or_as_in_c(_init_rank_scalable)
-def comm_init_rank_scalable(
-    nranks: int, myrank: int, n_id: int, comm_ids: object, config: object
-) -> Comm:
-    """`comm_init_rank_config` with `n_id` ids, laid end to end, that share the rendezvous."""
-    return _new_comm(lambda out: _init_rank_scalable(out, nranks, myrank, n_id, comm_ids, config))
-
-
-@_or_as_in_c(_init_all)
-def comm_init_all(ndev: int, devlist: Sequence[int] | int | None) -> list[Comm]:
-    """One communicator for each listed GPU, or for the first `ndev` if the list is None."""
-    handles = (ctypes.c_void_p * max(ndev, 1))()
-    _init_all(handles, ndev, devlist)
-    return [Comm(handle or 0)._returned() for handle in handles[:ndev]]
-
-
-@_or_as_in_c(calls.comm_split)
-def comm_split(comm: SupportsIndex, color: int, key: int, config: object) -> Comm:
-    """A communicator of the ranks that pass the same colour; null for the colour -1."""
-    return _new_comm(lambda out: calls.comm_split(comm, color, key, out, config))
-
-
-@_or_as_in_c(_shrink)
-def comm_shrink(
-    comm: SupportsIndex,
-    exclude_ranks_list: Sequence[int] | int,
-    exclude_ranks_count: int,
-    config: object,
-    shrink_flags: int,
-) -> Comm:
-    """A communicator without the listed ranks, which must not make this call."""
-    return _new_comm(
-        lambda out: _shrink(
-            comm, exclude_ranks_list, exclude_ranks_count, out, config, shrink_flags
-        )
-    )
-
-
-def comm_get_unique_id(comm: SupportsIndex, unique_id: Any = None) -> Any:
-    """Return a `UniqueId` for `comm_grow`, or write it to the address given."""
-    if unique_id is not None:
-        return calls.comm_get_unique_id(comm, _ids(unique_id))
-    calls.comm_get_unique_id(comm, made := UniqueId())
-    return made
-
-
-@_or_as_in_c(calls.comm_grow)
-def comm_grow(
-    comm: SupportsIndex, n_ranks: int, unique_id: object, rank: int, config: object
-) -> Comm:
-    """A larger communicator. Members pass the rank -1, and newcomers a null `comm`."""
-    return _new_comm(lambda out: calls.comm_grow(comm, n_ranks, unique_id, rank, out, config))
 
 
 def comm_get_async_error(comm: SupportsIndex) -> int:
@@ -296,14 +169,6 @@ def comm_query_properties(comm: SupportsIndex, props: object = None) -> Any:
 def comm_register(comm: SupportsIndex, buff: int, size: int) -> int:
     """Register `size` bytes for zero-copy transfers, and return the registration's handle."""
     return _output(ctypes.c_void_p, lambda out: calls.comm_register(comm, buff, size, out))
-
-
-@_or_as_in_c(calls.comm_window_register)
-def comm_window_register(comm: SupportsIndex, buff: int, size: int, win_flags: int) -> Window:
-    """Register `size` bytes as a window. Every rank must call it."""
-    window = Window()
-    calls.comm_window_register(comm, buff, size, window.handle_ptr, win_flags)
-    return window._returned()
 
 
 def win_get_user_ptr(comm: SupportsIndex, win: SupportsIndex) -> int:

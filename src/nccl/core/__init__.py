@@ -11,10 +11,8 @@ from nccl._errors import (
     PeerFailure,
     RanksDiffer,
 )
-from nccl._runtime import HIPError
 from nccl._version import __version__
 from nccl.bindings import Result
-from nccl.core import _device_api
 from nccl.core.communicator import CallRecord, Communicator
 from nccl.core.constants import CURRENT_STREAM, NCCL_SPLIT_NOCOLOR, CommShrinkFlag, CommSuspendFlag
 from nccl.core.group import group, group_end, group_simulate_end, group_start
@@ -49,6 +47,7 @@ from nccl.core.typing import (
 from nccl.core.utils import UniqueId, get_error_string, get_lib_path, get_lib_version, get_unique_id
 
 if TYPE_CHECKING:
+    from nccl._runtime import HIPError
     from nccl._versions import LibraryInfo, Version, VersionInfo, get_version, show_versions
     from nccl.core._features import backend, features, supports
     from nccl.core.communicator import NCCLCommProperties
@@ -166,13 +165,18 @@ __all__ = [
 defer(
     __name__,
     {
+        "nccl._runtime": "HIPError",
         "nccl._versions": "LibraryInfo Version VersionInfo get_version show_versions",
-        "nccl.core._device_api": _device_api.CLASS_NAMES,
+        "nccl.core._device_api": "CftLeInfo DevCommResource GinBarrierHandle "
+        "GinBarrierRequirement LLA2AHandle LLA2ARequirement LsaBarrierHandle LsaBarrierRequirement "
+        "MultimemHandle NCCLDevCommRequirements NCCLTeam NcclCftCap NcclCftTeamMode "
+        "TeamRequirement",
         "nccl.core._features": "backend features supports",
         "nccl.core.buffer": "buffer",
         "nccl.core._properties": "NCCLCommProperties",
         "nccl.core.config": "config NCCLCollConfig NCCLConfig VendorOption WaitSignalDesc",
         "nccl.core.constants": "CTAPolicy WindowFlag",
+        "nccl.core.cuda": "cuda",
         "nccl.core.encryption": "encryption NCCLEncryptionConfig set_encryption",
         "nccl.core.group": "GroupSimInfo",
         "nccl.core.interop": "interop",

@@ -8,12 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-CLASS_NAMES = (
-    "CftLeInfo DevCommResource GinBarrierHandle GinBarrierRequirement LLA2AHandle LLA2ARequirement "
-    "LsaBarrierHandle LsaBarrierRequirement MultimemHandle NCCLDevCommRequirements NCCLTeam "
-    "NcclCftCap NcclCftTeamMode TeamRequirement"
-)
-
 
 def unsupported_method(name: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
@@ -28,7 +22,7 @@ def unsupported_method(name: str) -> Callable[..., NoReturn]:
 
 
 def __getattr__(name: str) -> type:
-    if name not in CLASS_NAMES.split():
+    if name.startswith("_"):  # nccl.core lists the others
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     refuse = unsupported_method(name)
     return type(name, (), {"__init__": refuse, "__doc__": refuse.__doc__})

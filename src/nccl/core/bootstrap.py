@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeVar
 
 from nccl._errors import NcclInvalid
+from nccl.core._methods import call_limit
 from nccl.core._methods.creation import Creation
-from nccl.core._methods.linked import call_limit
 from nccl.core.utils import UniqueId, get_unique_id
 
 if TYPE_CHECKING:

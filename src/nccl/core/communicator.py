@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from nccl import _backend, bindings
 from nccl._deferred import defer
@@ -12,7 +12,6 @@ from nccl.bindings import Result
 from nccl.bindings._internal import symbols
 from nccl.core._calls.engine import with_own_methods
 from nccl.core._calls.records import CallRecord
-from nccl.core._device_api import unsupported_method
 from nccl.core._lifecycle.steps import Destroy, Step
 from nccl.core._methods.everyday import Everyday
 from nccl.core._methods.properties import Properties
@@ -20,7 +19,6 @@ from nccl.core._methods.registration import Registration
 from nccl.core._states import State
 from nccl.core.bootstrap import Bootstrap
 from nccl.core.constants import CommSuspendFlag
-from nccl.core.cuda import _devices_are_the_cpu, get_cuda_device
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -73,6 +71,8 @@ class Communicator(Everyday, Bootstrap, Registration, Properties):
     @property
     def device(self) -> Device:
         """The GPU, as a `cuda.core` Device. With NCCL4PY_BACKEND=host, one that is the CPU."""
+        from nccl.core.cuda import _devices_are_the_cpu, get_cuda_device
+
         link = self._ready("identify")
         if _devices_are_the_cpu():
             return get_cuda_device()
@@ -159,7 +159,11 @@ class Communicator(Everyday, Bootstrap, Registration, Properties):
         awaited = f"{kind} {awaited} ({link.title})"
         Step(kind, awaited, call, link.limit, link=link, state=state).submit()
 
-    create_dev_comm = unsupported_method("create_dev_comm")
+    def create_dev_comm(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Part of the device-side API, which is not supported: raises NotImplementedError."""
+        from nccl.core._device_api import unsupported_method
+
+        unsupported_method("create_dev_comm")()
 
     def __enter__(self) -> Self:
         if self._link.closed and self._link.was_open:

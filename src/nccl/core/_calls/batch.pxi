@@ -127,7 +127,8 @@ cdef class Batch:
                 link = <LinkBase>self.calls[index].link
                 allreduces.setdefault(link, []).append(request_for(link, &self.calls[index]))
         for link, requests in allreduces.items():
-            link.detours.check_group(requests)
+            if link.detours is not None:
+                link.detours.check_group(requests)
         return 0
 
     cdef int hold_links(self, Py_ssize_t first) except -1:

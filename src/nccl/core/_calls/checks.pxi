@@ -13,7 +13,7 @@ cdef inline int rank_argument(LinkBase link, value, str name) except -1:
     if type(value) is int:
         if 0 <= (rank := PyLong_AsLongLongAndOverflow(value, &overflow)) < link.nranks:
             return rank
-    return refusals.rank_or_raise(name, value, link.nranks)
+    return rank_or_raise(name, value, link.nranks)
 
 
 cdef inline int same_element(View* send, View* recv, str name, bint moving) except -1:

@@ -99,7 +99,7 @@ cdef class Collectives:
     cdef inline LinkBase usable(self):
         cdef LinkBase link = self._link
         if link is None:
-            raise refusals.NcclInvalid("this communicator is null: use Communicator.init().")
+            raise NcclInvalid("this communicator is null: use Communicator.init().")
         if link.current_state != READY:
             link.require("call")
         return link

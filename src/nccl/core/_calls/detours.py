@@ -36,8 +36,6 @@ class Detours:
         self.orders_null = _faults.NULL_STREAM_UNORDERED in has
         #: The communicator's GPU must be current during a call.
         self.needs_device = _faults.DIRECT_KERNELS_NEED_DEVICE in has and nranks > 1
-        #: The library's own all-to-all with counts serves, in place of sends and receives.
-        self.lists_counts = nranks > 1 and bool(symbols.find("ncclAlltoAllv"))
         #: The kinds of call that may return Success while they are in progress.
         self.succeeds_early = list(_MAY_BE_SENDS) * (
             may_return_early and _faults.EARLY_SUCCESS in has

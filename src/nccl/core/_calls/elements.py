@@ -1,6 +1,6 @@
 """What each dtype is to the library, whichever framework names it."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,22 +23,18 @@ _SPECIAL = {
 }
 
 
-class Facts(NamedTuple):
-    name: str
-    itemsize: int
-    parts: int
-    datatype: NcclDataType
-    kind: int
+class Facts:
+    """An element that is `parts` values of the library's `datatype`."""
 
-
-def _named(name: str, itemsize: int) -> Facts:
-    if name in _SPECIAL:
-        kind, datatype = _SPECIAL[name]
-    elif name in _DATATYPES_BY_NAME:
-        kind, datatype = NUMBER, _DATATYPES_BY_NAME[name]
-    else:
-        kind, datatype = OPAQUE, NcclDataType.UINT8
-    return Facts(name, itemsize, itemsize // datatype.itemsize, datatype, kind)
+    def __init__(self, name: str, itemsize: int) -> None:
+        self.name, self.itemsize = name, itemsize
+        if name in _SPECIAL:
+            self.kind, self.datatype = _SPECIAL[name]
+        elif name in _DATATYPES_BY_NAME:
+            self.kind, self.datatype = NUMBER, _DATATYPES_BY_NAME[name]
+        else:
+            self.kind, self.datatype = OPAQUE, NcclDataType.UINT8
+        self.parts = itemsize // self.datatype.itemsize
 
 
 def of_dtype(dtype: Any, argument: str) -> Facts:
@@ -49,7 +45,7 @@ def of_dtype(dtype: Any, argument: str) -> Facts:
             raise NcclInvalid(f"{argument} is a quantized tensor: send its int_repr() and scales.")
         if name[:-1] in ("int", "uint"):  # those of 1 to 7 bits take a byte each
             name = f"{name[:-1]}8"
-        return _named(name, dtype.itemsize)
+        return Facts(name, dtype.itemsize)
     if dtype.hasobject or not dtype.itemsize:
         raise NcclInvalid(
             f"{argument} has the dtype {dtype}, whose elements are Python objects or have no "
@@ -60,7 +56,7 @@ def of_dtype(dtype: Any, argument: str) -> Facts:
             f"{argument} has a foreign byte order ({dtype}): convert it with "
             "astype(dtype.newbyteorder('='))."
         )
-    return _named(str(dtype), dtype.itemsize)
+    return Facts(str(dtype), dtype.itemsize)
 
 
 def of_dlpack(code: int, bits: int, lanes: int, argument: str) -> Facts:
@@ -72,4 +68,4 @@ def of_dlpack(code: int, bits: int, lanes: int, argument: str) -> Facts:
         )
     from nccl._arrays.dlpack import DataType
 
-    return _named(DataType(code, bits, lanes).name, bits * lanes // 8)
+    return Facts(DataType(code, bits, lanes).name, bits * lanes // 8)

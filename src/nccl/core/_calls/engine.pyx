@@ -13,14 +13,20 @@ from nccl.bindings cimport cynccl as c
 from nccl.bindings._internal cimport native
 from nccl.bindings._internal.native cimport atomic_add, atomic_read
 
-from nccl import _runtime, bindings
-from nccl._errors import FunctionNotFoundError, WrongType
+from nccl import bindings
+from nccl._deferred import LazyModule
+from nccl._errors import FunctionNotFoundError, NcclInvalid, WrongType
+from nccl._integers import rank_or_raise
 from nccl.bindings._internal import symbols
 from nccl.core import _states
-from nccl.core._calls import elements, foreign, records, refusals
+from nccl.core._calls import elements, records
 from nccl.core.constants import CURRENT_STREAM
-from nccl.core.cuda import get_stream_ptr
 from nccl.core.typing import NcclRedOp
+
+cdef object _runtime = LazyModule("nccl._runtime")
+cdef object cuda = LazyModule("nccl.core.cuda")
+cdef object foreign = LazyModule("nccl.core._calls.foreign")
+cdef object refusals = LazyModule("nccl.core._calls.refusals")
 
 include "record.pxi"
 include "link.pxi"

@@ -117,7 +117,7 @@ cdef class Group:
     def __enter__(self):
         cdef native.ThreadState* thread = native.thread_state()
         if self.thread != NULL:
-            raise refusals.NcclInvalid("this group is open already: call group() again.")
+            raise NcclInvalid("this group is open already: call group() again.")
         group_start()
         self.thread, self.depth, self.batch = thread, thread.depth, batch_of(thread)
         self.generation = generation

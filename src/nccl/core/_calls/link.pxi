@@ -67,7 +67,8 @@ cdef class LinkBase:
     cdef readonly dict stages
     cdef int sweeping
 
-    cdef bint orders_null, needs_device, lists_counts
+    cdef bint orders_null, needs_device
+    cdef bint lists_counts  # the library's all-to-all with counts serves, not sends and receives
     cdef unsigned int rerouted, succeeds_early, rerouted_types, rerouted_ops  # sets, as bits
     cdef object detours, checker, ranges
 
@@ -182,13 +183,14 @@ cdef class LinkBase:
             self.watch()
 
     def observe(self, detours, checker, ranges):
-        """Have the calls of this link pass by these."""
+        """Have the calls of this link pass by these. Each may be None."""
         self.detours, self.checker, self.ranges = detours, checker, ranges
-        self.orders_null, self.needs_device = detours.orders_null, detours.needs_device
-        self.lists_counts = detours.lists_counts
-        self.rerouted = bits(map(records.KINDS.index, detours.kinds))
-        self.succeeds_early = bits(map(records.KINDS.index, detours.succeeds_early))
-        self.rerouted_types, self.rerouted_ops = bits(detours.datatypes), bits(detours.ops)
+        self.lists_counts = self.nranks > 1 and symbols.find("ncclAlltoAllv") != 0
+        if detours is not None:
+            self.orders_null, self.needs_device = detours.orders_null, detours.needs_device
+            self.rerouted = bits(map(records.KINDS.index, detours.kinds))
+            self.succeeds_early = bits(map(records.KINDS.index, detours.succeeds_early))
+            self.rerouted_types, self.rerouted_ops = bits(detours.datatypes), bits(detours.ops)
         if checker is not None or ranges is not None or self.needs_device:
             self.care |= OBSERVED
 

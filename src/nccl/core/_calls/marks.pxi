@@ -21,16 +21,17 @@ cdef enum:
     SWEEP_EVERY = 32
 
 cdef Runtime gpu
-cdef int NOT_READY = _runtime.NOT_READY, DISABLE_TIMING = _runtime.EVENT_DISABLE_TIMING
+cdef int NOT_READY, DISABLE_TIMING
 cdef bint on_hip
 cdef int generation = 0  # of forks
 
 
 cdef bint has_runtime() except -1:
-    global on_hip
+    global on_hip, NOT_READY, DISABLE_TIMING
     cdef size_t index
     if gpu.get_device == NULL and (runtime := _runtime.find()) is not None:
         on_hip = not runtime.nvidia
+        NOT_READY, DISABLE_TIMING = _runtime.NOT_READY, _runtime.EVENT_DISABLE_TIMING
         names = (
             "GetDevice SetDevice GetLastError EventCreateWithFlags EventDestroy EventRecord "
             "EventQuery StreamWaitEvent StreamIsCapturing ThreadExchangeStreamCaptureMode"

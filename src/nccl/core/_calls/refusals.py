@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nccl._errors import NcclInvalid as NcclInvalid
+from nccl._errors import NcclInvalid
 from nccl._integers import integer
 from nccl._waiting import warn
 from nccl.core._calls import elements
@@ -24,10 +24,6 @@ _FP8_NAMES = {
     elements.FP8_OCP: "OCP (float8_e4m3fn, float8_e5m2)",
     elements.FP8_FNUZ: "FNUZ (float8_e4m3fnuz, float8_e5m2fnuz)",
 }
-
-
-def rank_or_raise(name: str, value: Any, nranks: int) -> int:
-    return integer(name, value, 0, nranks - 1)
 
 
 def count_or_raise(name: str, value: Any) -> int:

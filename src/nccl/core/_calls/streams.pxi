@@ -96,7 +96,7 @@ cdef int tell_torch(LinkBase link, tensor, char* ptr, void* handle, stream) exce
 
 cdef inline void* usable_handle(size_t handle) except? NULL:
     """1 and 2 name CUDA's default streams, which HIP would take for addresses."""
-    return <void*>(<size_t>get_stream_ptr(handle) if handle == 1 or handle == 2 else handle)
+    return <void*>(<size_t>cuda.get_stream_ptr(handle) if handle == 1 or handle == 2 else handle)
 
 
 cdef void* given_handle(stream) except? NULL:
@@ -109,7 +109,7 @@ cdef void* given_handle(stream) except? NULL:
     attribute = handle_attributes.get(type(stream))
     if attribute is not None:
         return usable_handle(getattr(stream, attribute))
-    handle = get_stream_ptr(stream)
+    handle = cuda.get_stream_ptr(stream)
     if (attribute := foreign.handle_attribute(stream)) is not None:
         handle_attributes[type(stream)] = attribute
     return <void*><size_t>handle

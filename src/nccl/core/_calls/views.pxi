@@ -62,7 +62,8 @@ cdef PyObject* elements_by_torch_code[TORCH_DTYPES]
 
 cdef Element element_from(facts):
     cdef Element element = Element.__new__(Element)
-    element.name, element.itemsize, element.parts, element.datatype, element.kind = facts
+    element.name, element.itemsize, element.parts = facts.name, facts.itemsize, facts.parts
+    element.datatype, element.kind = facts.datatype, facts.kind
     element.part_size = element.itemsize // element.parts
     # Bytes travel on every library and GPU, which fp8 does not.
     element.moved_as = c.ncclUint8 if element.part_size == 1 and element.kind != NUMBER \
@@ -202,7 +203,7 @@ cdef int measure_sequences(View* view, shape, strides, int64_t unit, str name) e
     cdef int64_t steps[MAX_AXES]
     cdef int axis, ndim = len(shape)
     if ndim > MAX_AXES:
-        raise refusals.NcclInvalid(f"{name} has more than {<int>MAX_AXES} axes: reshape it.")
+        raise NcclInvalid(f"{name} has more than {<int>MAX_AXES} axes: reshape it.")
     for axis in range(ndim):
         extents[axis] = shape[axis]
         steps[axis] = 0 if strides is None else strides[axis]

@@ -12,14 +12,13 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from nccl import _backend, _faults, _settings, bindings
+from nccl import _backend, _settings, bindings
 from nccl._errors import Closed, NCCLError, NcclInvalid, RanksDiffer, WrongType
 from nccl._integers import SIZE_MAX, integer
 from nccl._waiting import expiry, resolve_timeout, wait_until
 from nccl.bindings import RedOp, Result
 from nccl.bindings._internal import symbols
 from nccl.core._calls import elements
-from nccl.core._calls.detours import Detours
 from nccl.core._calls.engine import Element
 from nccl.core._calls.records import CallRecord
 from nccl.core._lifecycle import dumping
@@ -230,9 +229,13 @@ class Link(Owned):
         identity = tuple(ask(handle) for ask in asked)
         if not self.identified or identity != (self.rank, self.nranks, self.device):
             self.rank, self.nranks, self.device = identity
-            # Whoever made a handle that we only wrap may have made it non-blocking.
-            may_return_early = not self.blocking or self.attempt is None
-            detours = Detours(self.device, self.nranks, may_return_early)
+            detours = None
+            if _backend.get().on_gpu:
+                from nccl.core._calls.detours import Detours
+
+                # Whoever made a handle that we only wrap may have made it non-blocking.
+                may_return_early = not self.blocking or self.attempt is None
+                detours = Detours(self.device, self.nranks, may_return_early)
             self.observe(detours, self._checker, self._ranges)
             self.limit_calls(self.own_limit)
             if not self.identified:
@@ -365,6 +368,8 @@ class Link(Owned):
     def fp8_kind(self) -> tuple[int | None, str]:
         """Which fp8 encoding reductions here assume, if that is known, and where here is."""
         if self._fp8 is None:
+            from nccl import _faults
+
             gpu = _backend.get().architecture(self.device)
             kinds = {"ocp": elements.FP8_OCP, "fnuz": elements.FP8_FNUZ, None: None}
             where = f"this GPU ({gpu})" if gpu else "this library"

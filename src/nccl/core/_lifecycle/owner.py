@@ -11,15 +11,21 @@ import atexit
 import os
 import sys
 from contextlib import suppress
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from nccl import _backend, _faults, bindings
+from nccl import _backend, bindings
+from nccl._deferred import LazyModule
 from nccl._errors import NCCLError
 from nccl._waiting import Background, expiry, wait_until, warn
 from nccl.bindings import Result
 from nccl.bindings._internal import native, symbols
 from nccl.core._calls.engine import LinkBase
 from nccl.core._states import State
+
+if TYPE_CHECKING:
+    from nccl import _faults
+else:
+    _faults = LazyModule("nccl._faults")
 
 _ABORT_WAIT = 5.0
 _ABORT_WAIT_AFTER_EXPIRY = 0.1

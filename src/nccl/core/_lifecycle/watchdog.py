@@ -34,13 +34,13 @@ _signal: int | None = None
 
 
 def start() -> None:
-    """See that the watchdog runs, if this process has any use for it."""
+    """See that the watchdog runs."""
     global _signal
     if _signal is None and (number := _settings.dump_signal()):
         _signal = number
         engine.catch_signal(number)
         engine.newly_watched.put(None)
-    if _unclaimed and (_signal or _backend.get().on_gpu):
+    if _unclaimed:
         Background(_watch).start(or_here=False)
 
 

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from nccl import _backend, _runtime, _settings, bindings
+from nccl import _backend, _settings, bindings
 from nccl._errors import NcclInvalid, WrongType, WrongValue
 from nccl._integers import integer
 from nccl._waiting import resolve_timeout
@@ -16,10 +16,9 @@ from nccl.bindings._internal import calls, symbols
 from nccl.core._calls.engine import Group
 from nccl.core._lifecycle.link import Link
 from nccl.core._lifecycle.steps import Step
-from nccl.core._methods.linked import Linked, call_limit
+from nccl.core._methods import Linked, call_limit
 from nccl.core._states import State
 from nccl.core.constants import NCCL_SPLIT_NOCOLOR, CommShrinkFlag
-from nccl.core.cuda import get_device_id
 from nccl.core.utils import UniqueId, get_unique_id
 
 if TYPE_CHECKING:
@@ -114,6 +113,9 @@ def _joining(
 
 
 def _device_list(devices: object) -> list[int]:
+    from nccl import _runtime
+    from nccl.core.cuda import get_device_id
+
     on_host = not _backend.get().on_gpu
     if devices is None:
         devices = 1 if on_host else _runtime.device_count()

@@ -7,16 +7,18 @@ import struct
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
+from nccl._deferred import LazyModule
 from nccl._errors import NcclInvalid
+from nccl._integers import rank_or_raise
 from nccl.bindings._internal import native
-from nccl.core._calls import refusals
-from nccl.core._calls.staging import stage
 from nccl.core._lifecycle.link import Link
-from nccl.core._methods.linked import Linked, call_limit
+from nccl.core._methods import Linked, call_limit
 from nccl.core.typing import MAX
 
 if TYPE_CHECKING:
-    pass
+    from nccl.core._calls import staging
+else:
+    staging = LazyModule("nccl.core._calls.staging")
 
 T = TypeVar("T")
 
@@ -30,7 +32,7 @@ class Everyday(Linked):
     def barrier(self, *, timeout: float | None = None) -> None:
         """Return when every rank has called it, and this communicator's work is done."""
         link = self._outside_group("barrier")
-        token = stage(link, "objects", 1).part(0, 1)
+        token = staging.stage(link, "objects", 1).part(0, 1)
         usual = link.own_limit
         try:
             if timeout is not None:  # the call itself may block
@@ -62,9 +64,9 @@ class Everyday(Linked):
     def broadcast_object(self, obj: T | None, root: SupportsIndex = 0) -> T:
         """A copy of the root's `obj`, on every rank. Unpickling trusts the root."""
         link = self._outside_group("broadcast_object")
-        root = refusals.rank_or_raise("root", root, link.nranks)
+        root = rank_or_raise("root", root, link.nranks)
         data, sizes = self._announce(obj, link.rank == root)
-        staged = stage(link, "objects", sizes[root])
+        staged = staging.stage(link, "objects", sizes[root])
         staged.write(0, data)
         everyones = staged.part(0, sizes[root])
         self.broadcast(everyones, everyones, root)
@@ -80,12 +82,12 @@ class Everyday(Linked):
     def gather_object(self, obj: T, root: SupportsIndex = 0) -> list[T] | None:
         """`allgather_object` for the root alone; the other ranks get None."""
         link = self._outside_group("gather_object")
-        root = refusals.rank_or_raise("root", root, link.nranks)
+        root = rank_or_raise("root", root, link.nranks)
         data, sizes = self._announce(obj, True)
         sent = [len(data) * (peer == root) for peer in range(link.nranks)]
         received = sizes if link.rank == root else [0] * link.nranks
         end = len(data) + sum(received)
-        staged = stage(link, "objects", end)
+        staged = staging.stage(link, "objects", end)
         staged.write(0, data)
         self.alltoallv(staged.part(0, len(data)), staged.part(len(data), end), sent, received)
         self.synchronize()
@@ -120,7 +122,7 @@ class Everyday(Linked):
 
     def _allgather_bytes(self, data: bytes, sizes: list[int]) -> bytes:
         link = self._link
-        staged, start = stage(link, "objects", sum(sizes)), sum(sizes[: link.rank])
+        staged, start = staging.stage(link, "objects", sum(sizes)), sum(sizes[: link.rank])
         self.synchronize()
         staged.write(start, data)
         own, everyones = staged.part(start, start + len(data)), staged.part(0, sum(sizes))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from nccl import bindings
 from nccl._integers import integer
-from nccl.core._methods.linked import Linked
+from nccl.core._methods import Linked
 
 if TYPE_CHECKING:
     from nccl.core._properties import NCCLCommProperties

@@ -10,12 +10,11 @@ import numpy as np
 
 from nccl import bindings
 from nccl._errors import NcclInvalid, WrongType
-from nccl._integers import integer
+from nccl._integers import integer, rank_or_raise
 from nccl.bindings._internal import symbols
-from nccl.core._calls import elements, refusals
+from nccl.core._calls import elements
 from nccl.core._calls.engine import Described, submit_function
-from nccl.core._calls.refusals import rank_or_raise
-from nccl.core._methods.linked import Linked
+from nccl.core._methods import Linked
 from nccl.core.constants import CURRENT_STREAM
 from nccl.core.typing import NcclDataType, _numpy_dtype
 
@@ -96,6 +95,7 @@ class Registration(Linked):
         read whenever a reduction runs. `datatype` must be the buffers', and defaults to the
         scalar's own: float64 or int64 for a Python number.
         """
+        from nccl.core._calls import refusals
         from nccl.core.resources import CustomRedOp, keeping
 
         link = self._ready()
