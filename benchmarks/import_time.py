@@ -39,7 +39,7 @@ def milliseconds(python: str, program: str = PROGRAM) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("upstream", metavar="PYTHON", help="one that has NVIDIA's nccl4py")
-    parser.add_argument("--rounds", type=int, default=15, help="the median is taken over these")
+    parser.add_argument("--rounds", type=int, default=101, help="the median is taken over these")
     options = parser.parse_args()
     pythons = sys.executable, options.upstream
     rounds, first_calls = [], []

@@ -29,7 +29,9 @@ NUMPY_CODES = {
     "uint64_t": "u8",
 }
 HANDLES = {"cudaStream_t", "cudaEvent_t", "ncclComm_t", "ncclWindow_t", "ncclParamHandle_t"}
-COMMON_TYPES = {"Config", "DataType", "RedOp", "Result", "SimInfo", "UniqueId"}
+COMMON_TYPES = {"Config", "Result", "SimInfo", "UniqueId"}
+# nccl.core has enums of its own for these, and needs only their values.
+CODE_TYPES = {"DataType", "RedOp"}
 
 DOC = r"(?:^# (?P<doc>.*)\n)?"
 FUNCTION = re.compile(
@@ -201,9 +203,10 @@ def python_stub(function: Function) -> str:
     return f'def {function.python_name}({declared}) -> {result}:\n    """{docstring(function)}"""\n'
 
 
-def python_enum(found: re.Match[str]) -> str:
+def python_enum(found: re.Match[str], form: str = "{}(IntEnum)") -> str:
     members = [line.strip() for line in found["body"].splitlines()]
-    return f'class {class_name(found["name"])}(IntEnum):\n    """{found["doc"]}"""\n\n' + "".join(
+    header = f'class {form.format(class_name(found["name"]))}:\n    """{found["doc"]}"""\n\n'
+    return header + "".join(
         f"    {member.removeprefix(found['prefix']).removeprefix('NCCL_')}\n"
         for member in members
         if not member.startswith("_")
@@ -224,7 +227,7 @@ def python_field(line: str, kinds: dict[str, str]) -> str:
     else:
         code = "i4" if ctype in kinds else NUMPY_CODES[ctype]
         field = "Array" if found["length"] else "Number"
-        arguments = [repr(f"({found['length']},){code}" if found["length"] else code)]
+        arguments = [repr((code, int(found["length"])) if found["length"] else code)]
     arguments += [f"{key}={found[key]}" for key in ("default", "since") if found[key]]
     name = FIELD_NAMES.get(found["name"], snake_case(found["name"]))
     return f"    {name} = {field}({', '.join(arguments)})\n"
@@ -257,13 +260,14 @@ def declarations(source: str, common: bool) -> list[str]:
 
     rare = [found for found in types if class_name(found["name"]) not in COMMON_TYPES]
     chosen = [found for found in types if (found not in rare) == common]
+    codes = [python_enum(t, "{}Codes") for t in rare if class_name(t["name"]) in CODE_TYPES]
     return [
         "from enum import IntEnum\n\n"
         "from nccl.bindings._internal.structs import (\n"
         "    API_VERSION, SIZE, UNSET, Array, Nested, Number, Pointer, Struct, Text,\n)\n",
         f"__all__ = {names(chosen)}\n" + (f"RARE = {' '.join(names(rare))!r}\n" if common else ""),
         *(python_enum(t) if t["kind"] == "enum" else python_struct(t, kinds) for t in chosen),
-        *([] if common else ["RedOp_dummy = RedOpDummy  # nccl4py has had both spellings\n"]),
+        *(codes if common else ["RedOp_dummy = RedOpDummy  # nccl4py has had both spellings\n"]),
     ]
 
 

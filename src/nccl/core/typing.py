@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nccl import bindings as _c
 from nccl._deferred import defer
 from nccl._errors import NcclInvalid, WrongValue
+from nccl.bindings._internal.declarations import DataTypeCodes, RedOpCodes
 
 if TYPE_CHECKING:
     from nccl.core._enums import (
@@ -74,18 +74,18 @@ __all__ = [
 class NcclDataType(IntEnum):
     """One of the library's element types. `NcclDataType(x)` takes its code or a NumPy dtype."""
 
-    INT8 = CHAR = _c.DataType.Int8
-    UINT8 = _c.DataType.Uint8
-    INT32 = INT = _c.DataType.Int32
-    UINT32 = _c.DataType.Uint32
-    INT64 = _c.DataType.Int64
-    UINT64 = _c.DataType.Uint64
-    FLOAT16 = HALF = _c.DataType.Float16
-    FLOAT32 = FLOAT = _c.DataType.Float32
-    FLOAT64 = DOUBLE = _c.DataType.Float64
-    BFLOAT16 = _c.DataType.Bfloat16
-    FLOAT8E4M3 = _c.DataType.Float8e4m3
-    FLOAT8E5M2 = _c.DataType.Float8e5m2
+    INT8 = CHAR = DataTypeCodes.Int8
+    UINT8 = DataTypeCodes.Uint8
+    INT32 = INT = DataTypeCodes.Int32
+    UINT32 = DataTypeCodes.Uint32
+    INT64 = DataTypeCodes.Int64
+    UINT64 = DataTypeCodes.Uint64
+    FLOAT16 = HALF = DataTypeCodes.Float16
+    FLOAT32 = FLOAT = DataTypeCodes.Float32
+    FLOAT64 = DOUBLE = DataTypeCodes.Float64
+    BFLOAT16 = DataTypeCodes.Bfloat16
+    FLOAT8E4M3 = DataTypeCodes.Float8e4m3
+    FLOAT8E5M2 = DataTypeCodes.Float8e5m2
 
     @classmethod
     def _missing_(cls, value: object) -> NcclDataType:
@@ -155,11 +155,11 @@ _DATATYPES_BY_NAME = {name: datatype for datatype, (name, _) in _NAMES_AND_SIZES
 class NcclRedOp(IntEnum):
     """A built-in reduction."""
 
-    SUM = _c.RedOp.Sum
-    PROD = _c.RedOp.Prod
-    MAX = _c.RedOp.Max
-    MIN = _c.RedOp.Min
-    AVG = _c.RedOp.Avg
+    SUM = RedOpCodes.Sum
+    PROD = RedOpCodes.Prod
+    MAX = RedOpCodes.Max
+    MIN = RedOpCodes.Min
+    AVG = RedOpCodes.Avg
 
     @classmethod
     def _missing_(cls, value: object) -> NcclRedOp:

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from nccl import _faults
 from nccl._errors import NcclInvalid
-from nccl.bindings import DataType, RedOp
 from nccl.bindings._internal import calls, symbols
+from nccl.core.typing import AVG, BFLOAT16, FLOAT8E4M3, FLOAT8E5M2, MAX, MIN, SUM
 
 #: Makes a call in the library's place, given the communicator's handle and the stream. If it has
 #: a method `after`, that is called once the library has put the call on its stream.
@@ -19,8 +19,8 @@ Detour = Callable[[int, int], object]
 _BUILT_AS_ALLTOALL = ("alltoall", "gather", "scatter")
 _MAY_BE_SENDS = (*_BUILT_AS_ALLTOALL, "alltoallv", "allgather", "reduce_scatter")
 _BIASED = "allreduce_with_bias"
-_FP8 = (DataType.Float8e4m3, DataType.Float8e5m2)
-_EXTREMES = (RedOp.Max, RedOp.Min)
+_FP8 = (FLOAT8E4M3, FLOAT8E5M2)
+_EXTREMES = (MAX, MIN)
 _PRE_MUL_SUM = 5  # and every code above it
 _LARGEST_SOUND_BIAS = 512 * 2**20
 
@@ -53,7 +53,7 @@ class Detours:
             if _faults.LONE_ALLTOALL_HANGS in has:
                 self.kinds += _BUILT_AS_ALLTOALL
             if _faults.LONE_TAIL_UNWRITTEN in has:
-                self.ops += [RedOp.Avg, _PRE_MUL_SUM]
+                self.ops += [AVG, _PRE_MUL_SUM]
             if _faults.LONE_FP8_KERNEL_MISSING in has:
                 self.datatypes += _FP8
         else:
@@ -76,7 +76,7 @@ class Detours:
             from nccl.core._calls import fp8_sums
 
             return fp8_sums.reroute(call, self._faults)
-        extreme = call.datatype == DataType.Bfloat16 and call.op in _EXTREMES
+        extreme = call.datatype == BFLOAT16 and call.op in _EXTREMES
         if extreme and _faults.BFLOAT16_EXTREMES in self._faults:
             _refuse(_faults.BFLOAT16_EXTREMES, "Reduce float32, or install ROCm 7.2.1 or 7.12.")
         return None
@@ -87,7 +87,7 @@ class Detours:
             return
         alike = collections.defaultdict(list)
         for call in allreduces:
-            kernel = RedOp.Max if call.op in _EXTREMES else min(call.op, RedOp.Avg)
+            kernel = MAX if call.op in _EXTREMES else min(call.op, AVG)
             bias = call.extra if call.record.kind == _BIASED else 0
             alike[call.datatype, kernel] += [(_nbytes(call), bias)] * bool(call.count)
         for sizes in alike.values():
@@ -109,7 +109,7 @@ class Detours:
 
     def _reduce_alone(self, call: Any) -> Detour | None:
         """On one rank, every kind of reduction is an all-reduce, and a mean is a sum."""
-        op = RedOp.Sum if call.op == RedOp.Avg else call.op
+        op = SUM if call.op == AVG else call.op
         bias = call.extra if call.record.kind == _BIASED else 0
         needs_kernel = bool(bias) or op >= _PRE_MUL_SUM
         if not needs_kernel and op == call.op:

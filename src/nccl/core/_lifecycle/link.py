@@ -16,7 +16,7 @@ from nccl import _backend, _settings, bindings
 from nccl._errors import Closed, NCCLError, NcclInvalid, RanksDiffer, WrongType
 from nccl._integers import SIZE_MAX, integer
 from nccl._waiting import expiry, resolve_timeout, wait_until
-from nccl.bindings import RedOp, Result
+from nccl.bindings import Result
 from nccl.bindings._internal import symbols
 from nccl.core._calls import elements
 from nccl.core._calls.engine import Element
@@ -380,7 +380,7 @@ class Link(Owned):
         """The library's code for an `op` that is no `NcclRedOp`, and any memory that it reads."""
         if hasattr(op, "_code_for"):
             return op._code_for(self, element)
-        if type(op) not in (int, RedOp) and not isinstance(op, np.integer):
+        if not (type(op) is int or isinstance(op, (np.integer, bindings.RedOp))):
             raise WrongType(
                 f"op is {op!r}: pass nccl.core.SUM, PROD, MAX, MIN, AVG, or the result of "
                 "create_pre_mul_sum()."

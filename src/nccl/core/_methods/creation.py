@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
@@ -25,6 +24,8 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from nccl.core.config import NCCLConfig
+
+_LARGEST_32_BIT_PRIME = 2**32 - 5
 
 
 def _id_bytes(unique_id: object) -> list[bytes]:
@@ -106,7 +107,7 @@ def _joining(
             calls.comm_init_rank_config(slot, size, ids[0], own, struct)
 
     awaited = f"all {size} ranks to join in init (this is rank {own})"
-    name = f"{zlib.crc32(joined):08x}"
+    name = f"{int.from_bytes(joined, 'little') % _LARGEST_32_BIT_PRIME:08x}"
     link, step = _plan("init", awaited, join, config, limits, name, device=device)
     link.rank, link.nranks = own, size
     return link, step
