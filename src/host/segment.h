@@ -56,7 +56,7 @@ struct shared {
 struct outbox {
     APART _Atomic uint32_t step;
     struct signature call;
-    char small[CACHE_LINE - 16]; /* a short payload arrives in the same cache line as `step` */
+    _Alignas(16) char small[CACHE_LINE - 16]; /* a short payload shares the cache line of `step` */
     APART char large[];
 };
 

@@ -180,6 +180,27 @@ def test_borrower_of_a_closed_communicator_raises(comm, mem):
     borrowed.destroy()
 
 
+@pytest.mark.host
+def test_abort_ends_a_call_when_no_file_can_be_opened():
+    source = """
+    import resource, threading, numpy as np, nccl.core as nc
+    comm, _ = nc.Communicator.init_all(2)
+    def wait_for_the_other():
+        try:
+            comm.allreduce(np.ones(1), np.ones(1), nc.SUM)
+        except nc.NCCLError as error:
+            print(error)
+    caller = threading.Thread(target=wait_for_the_other, daemon=True)
+    caller.start()
+    while comm.history()[-1].kind != "allreduce":
+        pass
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+    comm.abort()
+    caller.join(10)
+    """
+    assert "aborted" in run_script(source).stdout
+
+
 def test_communicator_cannot_be_duplicated(comm):
     for duplicate in (copy.copy, copy.deepcopy, pickle.dumps):
         with pytest.raises((TypeError, nc.NcclInvalid)):

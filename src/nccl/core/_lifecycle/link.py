@@ -7,6 +7,7 @@ import os
 import time
 import warnings
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, SupportsIndex
 
@@ -57,6 +58,7 @@ class Link(Owned):
         self.own_limit: float | None = parent.own_limit if parent else None
         self._stalled_at = 0
         self._withdrawn: BaseException | None = None
+        self._detours: Callable[[int, int, bool], object] | None = None
         self._checker: object = None
         self._ranges: object = None
         self._fp8: tuple[int | None, str] | None = None
@@ -72,6 +74,11 @@ class Link(Owned):
         """A link for the library to fill in."""
         _settings.check_all()
         link = cls(name, blocking, parent)
+        if _backend.get().on_gpu:
+            # This loads the faults too, which an abort needs when no file may be left to open.
+            from nccl.core._calls.detours import Detours
+
+            link._detours = Detours
         if _settings.checking():
             from nccl.core._calls import crosscheck
 
@@ -229,13 +236,9 @@ class Link(Owned):
         identity = tuple(ask(handle) for ask in asked)
         if not self.identified or identity != (self.rank, self.nranks, self.device):
             self.rank, self.nranks, self.device = identity
-            detours = None
-            if _backend.get().on_gpu:
-                from nccl.core._calls.detours import Detours
-
-                # Whoever made a handle that we only wrap may have made it non-blocking.
-                may_return_early = not self.blocking or self.attempt is None
-                detours = Detours(self.device, self.nranks, may_return_early)
+            # Whoever made a handle that we only wrap may have made it non-blocking.
+            may_return_early = not self.blocking or self.attempt is None
+            detours = self._detours and self._detours(self.device, self.nranks, may_return_early)
             self.observe(detours, self._checker, self._ranges)
             self.limit_calls(self.own_limit)
             if not self.identified:

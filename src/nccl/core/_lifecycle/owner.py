@@ -204,7 +204,8 @@ class Owned(LinkBase):
         return self.verdict is None
 
     def _abort(self) -> None:
-        if self.held and not _faults.ABORT_FREES_AT_ONCE.applies(self.device):
+        on_gpu = _backend.get().on_gpu
+        if self.held and not (on_gpu and _faults.ABORT_FREES_AT_ONCE.applies(self.device)):
             # An abort inside a group stops the communicator at once, and frees it at the end.
             bindings.group_start()
             try:
