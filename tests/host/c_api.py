@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import signal
 from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 
 from nccl import _library, _runtime, bindings
@@ -83,8 +82,8 @@ def settle(comm):
 
 
 def world(nranks, blocking=True, unique_id=None):
-    """Communicators that work. The time that they take to make does not count toward a hang."""
-    remaining, unique_id = signal.alarm(0), unique_id or new_id()
+    """Communicators that work."""
+    unique_id = unique_id or new_id()
     comms = [slot() for _ in range(nranks)]
     call("GroupStart")
     for rank, comm in enumerate(comms):
@@ -92,7 +91,6 @@ def world(nranks, blocking=True, unique_id=None):
         init(nranks, unique_id, rank, blocking, comm)
     assert not first_failure(call("GroupEnd"), *map(settle, comms))
     use_device(0)
-    signal.alarm(remaining)
     return comms
 
 

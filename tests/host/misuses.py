@@ -4,7 +4,6 @@ Each function commits one, and returns the first result that is not a success.
 """
 
 import os
-import signal
 from ctypes import c_int, c_void_p
 
 from host.c_api import (
@@ -80,9 +79,7 @@ def id_used_again_by_new_processes():
     unique_id = new_id()
     if not os.fork():
         os._exit(init(1, unique_id, 0))
-    remaining = signal.alarm(0)
     assert os.wait()[1] == 0
-    signal.alarm(remaining)
     return init(1, unique_id, 0)
 
 
