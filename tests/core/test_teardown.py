@@ -192,7 +192,7 @@ def test_abort_ends_a_call_when_no_file_can_be_opened():
             print(error)
     caller = threading.Thread(target=wait_for_the_other, daemon=True)
     caller.start()
-    while comm.history()[-1].kind != "allreduce":
+    while not any(call.progress == "in library" for call in comm.history()):
         pass
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
     comm.abort()
