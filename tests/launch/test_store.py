@@ -239,6 +239,30 @@ def test_ranks_that_disagree_on_their_number(make_store, monkeypatch, sizes):
 
 @pytest.mark.host
 @pytest.mark.thread_unsafe(reason="patches a constant")
+def test_rank_0_does_not_stay_for_one_that_heard_of_a_dispute_and_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(stores, "_DISPUTE_SECONDS", 0)
+    store, report, has_left = FolderStore(str(tmp_path)), "nccl4py/up/1", threading.Event()
+
+    class SlowToSeeRank1(FolderStore):
+        def get(self, key):
+            return super().get(key) if key != report or has_left.is_set() else None
+
+    def body(rank):
+        if rank == 0:
+            return from_store(SlowToSeeRank1(str(tmp_path)), 0, 3)
+        if rank == 2:
+            assert wait_until(lambda: store.get(report), 60)
+            return from_store(store, 2, 4)
+        try:
+            return from_store(store, 1, 3)
+        finally:
+            has_left.set()
+
+    assert all("disagree on their number" in str(error) for error in errors_of(3, body))
+
+
+@pytest.mark.host
+@pytest.mark.thread_unsafe(reason="patches a constant")
 def test_a_rank_that_comes_after_a_dispute_hears_of_it(make_store, monkeypatch):
     monkeypatch.setattr(stores, "_DISPUTE_SECONDS", 0)
     store = make_store()

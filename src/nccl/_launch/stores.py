@@ -254,6 +254,7 @@ class _Follower(_End):
         super().__init__(store, rank, nranks, deadline)
         self._root: Message = {}
         self._verdict: Message = {}
+        self._heard = False
         #: A failure that was there when this call began, and may be an earlier job's.
         self._old_failure: Message | None = None
 
@@ -273,6 +274,7 @@ class _Follower(_End):
         root_exited, root = self._has_exited(0), self._read_root()
         answer = self._read(f"down/{self._rank}")
         heard = (answer.get("token"), answer.get("root")) == (self._token, self._root_token)
+        self._heard = heard
         if heard and "verdict" in answer:
             self._verdict = answer["verdict"]
             return True
@@ -323,5 +325,7 @@ class _Follower(_End):
     def close(self) -> None:
         if self._root_token:
             _spent.add((self._root_token, self._rank))
-        self._discard(f"up/{self._rank}", f"down/{self._rank}")
+        if self._heard:  # Or else rank 0, in a dispute, would wait for this rank to come.
+            self._discard(f"up/{self._rank}")
+        self._discard(f"down/{self._rank}")
         super().close()
