@@ -28,7 +28,7 @@ _STATUSES = {
     8: ("Timeout", "timeout", "Check that every rank is running, or allow more time."),
 }
 _UNKNOWN_STATUS = ("Unknown", "unknown result code", SEE_LOG)
-REMOTE_ERROR, TIMEOUT = 6, 8
+INVALID_USAGE, REMOTE_ERROR, TIMEOUT = 5, 6, 8
 
 
 def usual_advice(status: int) -> str:
@@ -96,7 +96,7 @@ class UnknownOption(NcclInvalid, AttributeError):
 
 
 class RanksDiffer(NcclInvalid):
-    """A collective that the ranks were about to make differently, found by NCCL4PY_CHECK."""
+    """The ranks have made a call differently, and none has got a wrong result from it."""
 
 
 class NCCLError(NCCLBaseError):
@@ -109,6 +109,14 @@ class NCCLError(NCCLBaseError):
         if detail:
             lines += [detail, usual if advice is None else advice]
         super().__init__("\n".join(lines).rstrip())
+
+
+class RanksDifferError(RanksDiffer, NCCLError):
+    """A difference that was found once some rank had begun the call. It fails the communicator."""
+
+    def __init__(self, message: str) -> None:
+        NCCLBaseError.__init__(self, message)
+        self.msg, self.status = message, INVALID_USAGE
 
 
 class NCCLTimeoutError(NCCLError, TimeoutError):

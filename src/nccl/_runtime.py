@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from nccl import _library
 from nccl._errors import HIPError, NotSupportedError
@@ -27,6 +27,7 @@ _NO_DRIVER = 35
 _DESTROYED = 709
 _MEMCPY_DEFAULT = 4
 _RELAXED_CAPTURE = 2
+_REPLACE = 1  # hipStreamSetCaptureDependencies
 _MEMORY_KINDS: dict[int, MemoryKind] = {0: "pageable", 1: "pinned", 3: "managed"}
 # hipDeviceProp_tR0600 has had this layout since ROCm 6.0: the suffix names the layout.
 _PROPERTIES_SIZE = 1472
@@ -41,6 +42,14 @@ class DeviceFacts:
     major: int
     minor: int
     architecture: str
+
+
+class Capture(NamedTuple):
+    """A graph that a stream is capturing."""
+
+    id: int
+    graph: int
+    last_nodes: list[int]  # which the stream's next work will follow
 
 
 class _PointerAttributes(ctypes.Structure):
@@ -170,6 +179,36 @@ class Runtime:
             self._call("StreamIsCapturing", c_void_p(stream), byref(capturing))
         return bool(capturing.value)
 
+    def fill_on(self, stream: int, dst: int, byte: int, size: int) -> None:
+        self._call("MemsetAsync", c_void_p(dst), c_int(byte), c_size_t(size), c_void_p(stream))
+
+    @property
+    def _edge_data(self) -> tuple[None, ...]:
+        """The argument that CUDA 13 has added to the functions on a graph's edges."""
+        return () if self.address("StreamGetCaptureInfo_v2") else (None,)
+
+    def capture_on(self, stream: int) -> Capture:
+        status, number, graph, count = c_int(), ctypes.c_uint64(), c_void_p(), c_size_t()
+        nodes = ctypes.POINTER(c_void_p)()
+        answers = *map(byref, (status, number, graph, nodes)), *self._edge_data, byref(count)
+        suffix = "" if self._edge_data else "_v2"
+        self._call(f"StreamGetCaptureInfo{suffix}", c_void_p(stream), *answers)
+        return Capture(number.value, graph.value or 0, nodes[: count.value] if count.value else [])
+
+    def set_last_nodes(self, stream: int, nodes: list[int]) -> None:
+        listed = (c_void_p * len(nodes))(*nodes), *self._edge_data, c_size_t(len(nodes))
+        self._call("StreamUpdateCaptureDependencies", c_void_p(stream), *listed, _REPLACE)
+
+    def add_edge(self, graph: int, earlier: int, later: int) -> None:
+        self._change_edge("GraphAddDependencies", graph, earlier, later)
+
+    def remove_edge(self, graph: int, earlier: int, later: int) -> None:
+        self._change_edge("GraphRemoveDependencies", graph, earlier, later)
+
+    def _change_edge(self, function: str, graph: int, *ends: int) -> None:
+        nodes = (byref(c_void_p(end)) for end in ends)
+        self._call(function, c_void_p(graph), *nodes, *self._edge_data, c_size_t(1))
+
     @contextmanager
     def relaxed_capture(self) -> Iterator[None]:
         """Let this thread allocate without spoiling a graph that is being captured."""
@@ -223,6 +262,11 @@ class Runtime:
     def malloc(self, size: int) -> int:
         ptr = c_void_p()
         self._call("Malloc", byref(ptr), c_size_t(size))
+        return ptr.value or 0
+
+    def malloc_pinned(self, size: int) -> int:
+        ptr, name = c_void_p(), "HostMalloc" if self._prefix == "hip" else "HostAlloc"
+        self._call(name, byref(ptr), c_size_t(size), c_uint(0))
         return ptr.value or 0
 
     def free(self, ptr: int) -> None:

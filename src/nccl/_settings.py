@@ -22,9 +22,6 @@ _SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
 _BACKENDS = {"host": "host", "rccl": "rccl"}
 _SECONDS_IN = {"ms": 0.001, "sec": 1, "s": 1, "min": 60, "m": 60, "h": 3600, "": 1}
 
-#: Private: where `run` wants its ranks' counters. See _dumps.py.
-COUNTER_FOLDER = "_NCCL4PY_COUNTER_DIR"
-
 #: By variable, the function that reads it.
 READERS: dict[str, Callable[[], object]] = {}
 

@@ -9,11 +9,14 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Real
 
 from nccl._errors import WrongValue
 from nccl._settings import default_timeout
+
+#: How long a wait lasts before the program says what it waits for.
+SECONDS_BEFORE_NOTICE = 30.0
 
 _SPIN_SECONDS = 0.001
 _LONGEST_PAUSE = 0.02
@@ -125,3 +128,8 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("nccl."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)
+
+
+def say(notice: str) -> None:
+    with suppress(AttributeError, OSError, ValueError):  # stderr may be closed
+        sys.stderr.write(f"nccl4py: {notice}\n")

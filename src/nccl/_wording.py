@@ -22,3 +22,8 @@ def name_ranks(ranks: Iterable[int]) -> str:
     names = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MOST_RUNS]]
     more = sum(map(len, runs[_MOST_RUNS:]))
     return f"rank{'s' * (len(numbers) > 1)} {', '.join(names)}{f' and {more:,} more' * bool(more)}"
+
+
+def printable(line: str) -> str:
+    """Another process's text, made safe for a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

@@ -10,6 +10,7 @@ import pytest
 
 import nccl.core as nccl
 from launch.test_store import NoneStore, errors_of
+from nccl import _waiting
 from nccl._launch import gpus, hosts, rendezvous, stores
 from nccl._waiting import wait_until
 
@@ -56,7 +57,7 @@ def test_every_rank_s_error_names_hosts_and_what_to_check(errors, failure):
 
 
 def test_a_stall_is_reported_once_by_two_hosts(errors, monkeypatch, capsys):
-    monkeypatch.setattr(rendezvous, "_SECONDS_BEFORE_STALL_NOTICE", 0)
+    monkeypatch.setattr(_waiting, "SECONDS_BEFORE_NOTICE", 0)
     together = threading.Barrier(3)
 
     def init(_):

@@ -20,6 +20,7 @@ _COMMANDS = {
     "selftest": "check every collective against NumPy's answer",
     "run": "start the ranks of a script on this machine",
     "bench": "measure a collective's time and bandwidth",
+    "status": "show this user's running communicators, and who is behind",
     "explain": "say from a job's dumps which rank hung or differed, and where",
     "doctor": "say which library is used and why, and what is wrong with this machine",
 }

@@ -46,10 +46,7 @@ def launch(
         contextlib.closing(Job()) as job,
     ):
         dumps = os.path.abspath(_settings.dump_folder() or os.path.join(job.folder, "dumps"))
-        counters = os.path.join(job.folder, "counters")
         if explain:
-            os.mkdir(counters)
-            environment[_settings.COUNTER_FOLDER] = counters
             environment["NCCL4PY_DUMP_DIR"] = dumps
             environment["NCCL4PY_DUMP_SIGNAL"] = signal.Signals(dump_signal or signal.SIGTERM).name
         for rank in range(nranks):
@@ -68,7 +65,7 @@ def launch(
         if explain and (failures or forced) and os.path.isdir(dumps):
             from nccl._cli.explain import explain_since  # Only now, as it loads NumPy.
 
-            report, bystanders = explain_since(dumps, started, counters)
+            report, bystanders = explain_since(dumps, started)
     status = 128 + received if forced else 0
     if failures:
         # Ranks that lose a peer raise and exit with 1, and can be gone before the peer itself is.

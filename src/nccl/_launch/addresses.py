@@ -6,7 +6,9 @@ import contextlib
 import ipaddress
 import os
 import re
-from typing import NamedTuple
+import socket
+import struct
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from nccl._errors import NcclInvalid
@@ -65,3 +67,14 @@ def _split(variable: str, text: str) -> tuple[str, int | None]:
     raise NcclInvalid(
         f"{variable}={text!r} is not one host: set it to the name or IP address of rank 0's machine"
     )
+
+
+def in_unique_id(unique_id: bytes) -> tuple[int, tuple[Any, ...]]:
+    """Where rank 0's library listens: its id is a magic number of 8 bytes, and then a sockaddr."""
+    family, port = struct.unpack_from("HH", unique_id, 8)
+    if family == socket.AF_INET:
+        return family, (socket.inet_ntop(family, unique_id[12:16]), socket.ntohs(port))
+    if family == socket.AF_INET6:
+        (scope,) = struct.unpack_from("I", unique_id, 32)
+        return family, (socket.inet_ntop(family, unique_id[16:32]), socket.ntohs(port), 0, scope)
+    raise ValueError("the unique id holds no address")

@@ -6,14 +6,13 @@ import contextlib
 import json
 import math
 import queue
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from nccl._errors import NcclInvalid, NCCLTimeoutError, PeerFailure
-from nccl._waiting import wait_until
+from nccl._waiting import say, wait_until
 
 T = TypeVar("T")
 Message = dict[str, Any]
@@ -22,11 +21,6 @@ Decide = Callable[[list[Message]], list[Message]]
 
 SECONDS_BEFORE_NOTICE = 5.0
 _CALL_SECONDS = 0.05
-
-
-def say(notice: str) -> None:
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be closed.
-        sys.stderr.write(f"nccl4py: {notice}\n")
 
 
 class Deadline:

@@ -7,9 +7,9 @@ import contextlib
 import fcntl
 import os
 import socket
-import struct
 from collections.abc import Collection
 
+from nccl._launch import addresses
 from nccl._launch.channels import Message
 from nccl._wording import name_ranks
 
@@ -56,11 +56,8 @@ def advice(unique_id: bytes) -> str:
 
 
 def _listener(unique_id: bytes) -> str:
-    """RCCL's id is a magic number of 8 bytes, and then the sockaddr at which rank 0 listens."""
-    family, port = struct.unpack_from("HH", unique_id, 8)
-    port = socket.ntohs(port)
-    if family == socket.AF_INET:
-        return f"rank 0 at {socket.inet_ntop(family, unique_id[12:16])}:{port}"
-    if family == socket.AF_INET6:
-        return f"rank 0 at [{socket.inet_ntop(family, unique_id[16:32])}]:{port}"
-    return "rank 0's"
+    try:
+        family, (host, port, *_) = addresses.in_unique_id(unique_id)
+    except ValueError:
+        return "rank 0's"
+    return f"rank 0 at {f'[{host}]' if family == socket.AF_INET6 else host}:{port}"

@@ -20,7 +20,6 @@ from nccl._launch.channels import (
     Message,
     describe_failure,
     raise_if_failure,
-    say,
 )
 from nccl._launch.launchers import Placement
 from nccl.bindings import Result
@@ -28,7 +27,6 @@ from nccl.bindings import Result
 T = TypeVar("T", covariant=True)
 
 _SECONDS_TO_REPORT_BAD_TIMEOUT = 5.0
-_SECONDS_BEFORE_STALL_NOTICE = 30.0
 _INIT = "the library's init"
 _NETWORK_ERRORS = (Result.SystemError, Result.InternalError, Result.RemoteError, Result.Timeout)
 
@@ -44,7 +42,13 @@ class Maker(Protocol[T]):
     def new_id(self) -> bytes: ...
 
     def make(
-        self, nranks: int, rank: int, local_rank: int, unique_id: bytes, seconds: float
+        self,
+        nranks: int,
+        rank: int,
+        local_rank: int,
+        machines: int,
+        unique_id: bytes,
+        seconds: float,
     ) -> T: ...
 
 
@@ -179,13 +183,13 @@ class _Meeting(Generic[T]):
             if time.monotonic() >= due:  # Not always, or thousands of ranks would flood a store.
                 channel.check()
                 due = time.monotonic() + channel.check_seconds
-            if to_speak and (waited := time.monotonic() - start) > _SECONDS_BEFORE_STALL_NOTICE:
+            if to_speak and (waited := time.monotonic() - start) > _waiting.SECONDS_BEFORE_NOTICE:
                 to_speak = False
-                say(f"rank {self._rank} has waited {waited:.0f} s in {_INIT}. {account()}")
+                _waiting.say(f"rank {self._rank} has waited {waited:.0f} s in {_INIT}. {account()}")
 
         try:
             with _waiting.watching(check), _awaiting_the_cause(channel):
-                place = nranks, self._rank, verdict["local_rank"]
+                place = nranks, self._rank, verdict["local_rank"], verdict["machines"]
                 return self._maker.make(*place, unique_id, deadline.remaining())
         except PeerFailure as error:
             if silence := self._silence(channel):

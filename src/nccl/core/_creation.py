@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, SupportsIndex, TypeVar
 
-from nccl import _backend, _faults, _runtime, _settings, bindings
+from nccl import _backend, _faults, _pages, _runtime, _settings, bindings
 from nccl._errors import NcclInvalid, WrongType, WrongValue
 from nccl._integers import integer
 from nccl._waiting import resolve_timeout
@@ -21,7 +21,7 @@ from nccl.core._engine.engine import CommunicatorBase
 from nccl.core._engine.states import State
 from nccl.core._handle import stopping
 from nccl.core._handle.blocking import BlockingCall
-from nccl.core._handle.handle import CommHandle, open_handles
+from nccl.core._handle.handle import CommHandle, job_rank, open_handles
 from nccl.core._handle.timeouts import checked_timeout
 from nccl.core.config import NCCLConfig, check_config, communicator_struct
 from nccl.core.constants import NCCL_SPLIT_NOCOLOR, CommShrinkFlag
@@ -30,7 +30,6 @@ from nccl.core.utils import UniqueId, get_unique_id
 
 _Communicator = TypeVar("_Communicator", bound=CommunicatorBase)
 
-_LARGEST_32_BIT_PRIME = 2**32 - 5
 _LONGEST_NAME = 64
 #: For the `from_*` constructors, so that a job that lacks a rank does not hold its GPUs for ever.
 JOINING_SECONDS = 1800.0
@@ -77,12 +76,14 @@ def _plan(
     function: Callable[[int, int, Any], object],
     options: Options,
     comm_id: str,
+    nranks: int,
     parent: CommHandle | None = None,
     device: int | None = None,
 ) -> Plan:
     """Plan to call `function(parent's ncclComm_t, address for the new one, ncclConfig_t)`.
 
-    `comm_id` must be the same on all ranks, since hang dumps are matched by it.
+    `comm_id` must be the same on all ranks, since hang dumps are matched by it. `nranks` is the
+    most ranks that it can have.
     """
     config, timeout = options.config, options.timeout
     call_timeout = checked_timeout("call_timeout", options.call_timeout)
@@ -100,6 +101,12 @@ def _plan(
     if device is None:
         device = parent.device if parent else _backend.get().current_device()
     handle.device = device
+    seating, in_job = handle.seating, parent.seating.about.job_rank if parent else job_rank()
+    seating.publish(job_rank=parent.rank if parent and in_job is None else in_job)
+    seating.seats = nranks
+    # Other code may have made children of a lent parent, which would then not be numbered alike.
+    if parent and parent.seating.key and not parent.lent:
+        seating.key = _pages.key_for(parent.seating.key, comm_id.removeprefix(parent.id))
     if device >= 0:
         stopping.refuse_if_gpu_is_held(device)
     if call_timeout:
@@ -137,9 +144,9 @@ def init(
             calls.comm_init_rank_config(slot, size, ids[0], own, struct)
 
     awaited = f"all {size} ranks to join in init (this is rank {own})"
-    comm_id = f"{int.from_bytes(joined, 'little') % _LARGEST_32_BIT_PRIME:08x}"
-    plan = _plan("init", awaited, join, options, comm_id, device=device)
-    plan.handle.rank, plan.handle.nranks = own, size
+    key = _pages.key_for(joined, "" if any(joined) else os.environ["NCCL_COMM_ID"])
+    plan = _plan("init", awaited, join, options, key[:8], size, device=device)
+    plan.handle.rank, plan.handle.nranks, plan.handle.seating.key = own, size, key
     return plan
 
 
@@ -185,13 +192,21 @@ class Maker(Generic[_Communicator]):
         return bytes(get_unique_id())
 
     def make(
-        self, nranks: int, rank: int, local_rank: int, unique_id: bytes, seconds: float
+        self,
+        nranks: int,
+        rank: int,
+        local_rank: int,
+        machines: int,
+        unique_id: bytes,
+        seconds: float,
     ) -> _Communicator:
         known = UniqueId.from_bytes(unique_id)
         comm = self.init(
             nranks, rank, known, self.config, timeout=seconds, call_timeout=self.call_timeout
         )
         comm._handle.local_rank, comm._handle.all_ours = local_rank, True
+        if machines > 1:
+            comm._handle.lookout.link_to_other_machines(unique_id)
         return comm
 
 
@@ -208,18 +223,24 @@ def split(
         f"all {parent.nranks} ranks to call split ({parent.title})",
         lambda comm, slot, struct: calls.comm_split(comm, part, order, slot, struct),
         options,
-        f"{parent.id}/{parent.splits}.{part}",
+        f"{parent.id}/{parent.children['split']}.{part}",
+        parent.nranks,
         parent,
     )
     if part == NCCL_SPLIT_NOCOLOR:
         handle.disown("is null, as split was given no colour")
         call = BlockingCall("split", call.awaited, call.function, call.seconds, handle=parent)
 
-    def uncount() -> None:  # the ranks that made no such call would number later ones lower
-        parent.splits -= 1
-
-    parent.splits, call.undo = parent.splits + 1, uncount
+    _count_child(parent, "split", call)
     return Plan(handle, call)
+
+
+def _count_child(parent: CommHandle, way: str, call: BlockingCall) -> None:
+    def uncount() -> None:  # the ranks that made no such call would number later ones lower
+        parent.children[way] -= 1
+
+    parent.children[way] += 1
+    call.undo = uncount
 
 
 def _check_msccl(parent: CommHandle) -> None:
@@ -262,6 +283,7 @@ def shrink(
             parent.cut_short("shrink()")
             stopping.before_shrink(parent)
 
+    way = _shortened(f"without-{'-'.join(map(str, ranks))}")
     excluded = (ctypes.c_int * len(ranks))(*ranks)
     plan = _plan(
         "shrink",
@@ -270,9 +292,11 @@ def shrink(
             comm, excluded, len(ranks), slot, struct, flags
         ),
         options,
-        f"{parent.id}/without-{'-'.join(map(str, ranks))}",
+        f"{parent.id}/{way}" + (f".{parent.children[way]}" if parent.children[way] else ""),
+        parent.nranks - len(ranks),
         parent,
     )
+    _count_child(parent, way, plan.call)
     plan.call.prepare = prepare
     return plan
 
@@ -294,8 +318,21 @@ def grow(
         f"all {size} ranks to call grow",
         lambda comm, slot, struct: calls.comm_grow(comm, size, id_bytes, place, slot, struct),
         options,
-        f"/grown-to-{size}",  # its members and its newcomers know nothing else alike
+        f"{parent.id}/grown.{parent.seating.about.grows}" if parent else "grown",
+        size,
         parent,
     )
-    plan.handle.all_ours = False  # nothing is known of the newcomers
+    handle, key = plan.handle, "" if id_bytes is None else _pages.key_for(id_bytes)
+    handle.all_ours, handle.lookout.link = False, None  # nothing is known of the newcomers
+    if parent:
+        parent.seating.publish(grows=parent.seating.about.grows + 1, grown_key=key)
+
+    def share_key() -> None:
+        """Newcomers know only the unique id, and most members only the parent."""
+        if found := key or (parent and parent.seating.key_of_grown(lambda: handle.closed)):
+            handle.seating.publish(alias=handle.id if parent else "")
+            handle.name = found[:8] if handle.name == handle.id else handle.name
+            handle.id, handle.seating.key = found[:8], found
+
+    plan.call.prepare = share_key
     return plan

@@ -12,17 +12,21 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import Any, SupportsIndex, TypeVar
 
+import numpy as np
+
 from nccl._integers import rank_or_raise
+from nccl.core._engine import differences
 from nccl.core._engine.engine import CommunicatorBase, claiming, refuse_in_group
 from nccl.core._engine.staging import stage
 from nccl.core._handle.handle import CommHandle
 from nccl.core._handle.timeouts import checked_timeout
-from nccl.core.typing import MAX
+from nccl.core.typing import MAX, SUM
 
 T = TypeVar("T")
 
 # A pickle's size or, if there is none, minus the size of the words on why.
 _SIZE = struct.Struct("<q")
+_STANDING = struct.Struct("4Q")
 
 
 def run(comm: CommunicatorBase, name: str, calls: Callable[[Exchange], T]) -> T:
@@ -45,13 +49,14 @@ class Exchange:
 
     def barrier(self, timeout: float | None) -> None:
         timekeeper = self._handle.timekeeper
-        token = stage(self._handle, "objects", 1).part(0, 1)
         usual = timekeeper.own_timeout
         try:
             if timeout is not None:  # the call itself may block
                 timekeeper.set_timeout(checked_timeout("timeout", timeout))
-            self._comm.allreduce(token, token, MAX)
-            self._wait()
+            if not self._compare_between_machines():
+                token = stage(self._handle, "objects", 1).part(0, 1)
+                self._comm.allreduce(token, token, MAX)
+                self._wait()
         finally:
             timekeeper.set_timeout(usual)
 
@@ -86,8 +91,30 @@ class Exchange:
     def _wait(self) -> None:
         self._handle.synchronize(None, self._handle.timeout)
 
+    def _compare_between_machines(self) -> bool:
+        """Where the page cannot compare all ranks' calls so far, do so. That is a barrier too."""
+        handle = self._handle
+        if not handle.all_ours or handle.has_all_ranks_on_page:
+            return False
+        counted, digest = handle.seat.counted, handle.digest
+        balance = (handle.unmatched, handle.balance) if counted else differences.UNKNOWN_BALANCE
+        staged = stage(handle, "objects", _STANDING.size)
+        self._wait()
+        staged.write(0, _STANDING.pack(not counted, digest, *balance))
+        words = staged.part(0, _STANDING.size, np.uint64)
+        self._comm.allreduce(words, words, SUM)
+        self._wait()
+        uncounted, digests, *balance = _STANDING.unpack(staged.read(0, _STANDING.size))
+        if not uncounted and digests != digest * handle.nranks % 2**64:
+            handle.seat.page.post_difference(differences.somewhere(handle.name, handle.seat.turns))
+        elif not differences.is_balanced([balance]):
+            handle.seat.page.post_difference(differences.unbalanced(handle.name))
+        handle.timekeeper.note_difference()
+        return handle.require("call")
+
     def _announce(self, obj: object, sends: bool) -> tuple[bytes, list[int]]:
         """This rank's pickle, and the size of each rank's. All raise if any has none."""
+        self._compare_between_machines()
         cause = None
         try:
             data = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL) if sends else b""

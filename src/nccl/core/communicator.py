@@ -395,6 +395,7 @@ class Communicator(CommunicatorBase):
         if not isinstance(name, str):
             raise WrongType(f"name must be a string, not {type(name).__name__}.")
         self._handle.name = name
+        self._handle.seating.publish(name=name)
 
     @property
     def ptr(self) -> int:

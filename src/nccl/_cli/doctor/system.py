@@ -8,7 +8,7 @@ import resource
 import shlex
 from collections.abc import Iterator
 
-from nccl import _faults, _library, _settings
+from nccl import _faults, _library, _pages, _settings
 from nccl._cli.doctor import files
 from nccl._cli.doctor.facts import FILTERS, Facts
 from nccl._cli.doctor.findings import Finding
@@ -30,6 +30,7 @@ def check(facts: Facts) -> Iterator[Finding]:
         yield Finding("warning", "conf-file", message, remedy)
     yield from _driver(facts)
     yield from _shared_memory(facts)
+    yield from _shared_page()
     if facts.probe.backend == "host":
         return
     faults = list(_device_files(facts))
@@ -239,6 +240,18 @@ def _shared_memory(facts: Facts) -> Iterator[Finding]:
             remedy += "; if no job is running, rm /dev/shm/nccl-*"
         message = f"/dev/shm has {free >> 20} MiB free, and {wanted >> 20} MiB is advised."
         yield Finding("warning", "shm-size", message, remedy)
+
+
+def _shared_page() -> Iterator[Finding]:
+    if error := _pages.obstacle():
+        yield Finding(
+            "warning",
+            "shared-page",
+            f"Ranks cannot share a page of memory here ({error}). Jobs will run, but ranks that "
+            "differ or die are noticed late or not at all, and `status` may show nothing.",
+            "allow memfd_create, Unix sockets, /proc and `ulimit -f unlimited`; or export "
+            "NCCL4PY_CHECK=1",
+        )
 
 
 def _locked_memory() -> Iterator[Finding]:

@@ -1,5 +1,7 @@
 """NCCL4PY_CHECK: before a collective runs, its ranks compare what each is about to ask for.
 
+Unlike the page, this reaches other machines in time, and leaves the communicator fit for use.
+
 The descriptions travel by an all-gather on the same communicator, which is the same call on every
 rank whatever the program's call is.
 """
@@ -16,7 +18,7 @@ from nccl._errors import RanksDiffer
 from nccl._waiting import Background, wait_until
 from nccl.bindings import DataType, Result
 from nccl.bindings._internal import calls, native, symbols
-from nccl.core._engine import messages
+from nccl.core._engine import differences, messages
 from nccl.core._engine.engine import Group, Request
 from nccl.core._engine.staging import stage
 from nccl.core._engine.states import INTERRUPTED
@@ -99,9 +101,7 @@ def _await(request: Request, stream: int) -> None:
 
 def _slot(request: Request, remark: str) -> bytes:
     record, handle, balance = request.record, request.handle, 0
-    words = str(record._replace(where=None))
-    if request.layout:
-        words += f", not in C order (layout {request.layout:x})"
+    words = differences.words_for(record, request.layout)
     if record.count is None:
         sent, received = request.send_counts, request.recv_counts
         if record.kind == "alltoallv":
@@ -137,7 +137,7 @@ def _judge(request: Request, slots: bytes) -> None:
         ]
         raise RanksDiffer(
             f"the ranks differ on {subject}, so none has made it:{''.join(sides)}\n"
-            "Make the same calls, in the same order, on every rank."
+            + differences.SAME_CALLS
         )
     if balance:
         raise RanksDiffer(

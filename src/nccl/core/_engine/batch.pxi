@@ -238,7 +238,7 @@ cdef class Batch(native.DeferredCalls):
                     (<HandleBase>handle).claim()
                     self.claimed.append(handle)
                 (<HandleBase>handle).hold()
-                self.handles[handle] = (<HandleBase>handle).begun + 1
+                self.handles[handle] = (<HandleBase>handle).own.begun + 1
         return 0
 
     cdef int prepare(self, Py_ssize_t first, bint ending) except -1:
@@ -248,13 +248,15 @@ cdef class Batch(native.DeferredCalls):
         cdef Work work = None
         cdef HandleBase handle
         cdef int flags = 0
+        cdef bint settled = True
         opened = []
         for index in range(first, self.length):
             call = &self.calls[index]
             if call.record.operation != INIT:
-                (<HandleBase>call.handle).admit(call)
-            if call.stream != (<HandleBase>call.handle).settled_stream:
-                call.record.flags |= 0 if has_trait(call, BLOCKING) else NEW_STREAM
+                (<HandleBase>call.handle).admit(call, self.simulated)
+            if index == first or not goes_with(call, call - 1):
+                settled = has_trait(call, BLOCKING) or is_settled(<HandleBase>call.handle, call)
+            call.record.flags |= 0 if settled else NEW_STREAM
             flags |= call.record.flags
             if call.record.flags & ON_THE_GPU and (<HandleBase>call.handle).device >= 0:
                 if previous == NULL or not goes_with(call, previous):
@@ -277,6 +279,10 @@ cdef class Batch(native.DeferredCalls):
             self.show_streams(first)
         if flags & OBSERVED:
             self.observe(first, ending)
+        for index in range(self.length if self.simulated else first, self.length):
+            call = &self.calls[index]
+            if call.record.operation != INIT and not agrees(<HandleBase>call.handle, call):
+                self.answered(index, c.ncclInvalidUsage)
         return 0
 
     cdef int show_streams(self, Py_ssize_t first) except -1:
@@ -403,7 +409,7 @@ cdef class Batch(native.DeferredCalls):
             native.thread_state().timeout = self.outer_timeout
         for handle, sequence in self.handles.items():
             if sequence is not None:
-                handle.returned = handle.begun
+                handle.own.returned = handle.own.begun
                 handle.release()
                 if self.error is None and not blocking and handle.pending_error is not None:
                     self.error = handle.pending_error

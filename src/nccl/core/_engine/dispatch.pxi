@@ -13,7 +13,7 @@ cdef inline int submit(HandleBase handle, Call* call, sent, received, stream, co
 cdef inline int add_handle_flags(HandleBase handle, Call* call) noexcept:
     """Flag what the handle says that a call needs, and return all its flags."""
     cdef uint64_t bit = call.record.operation.bit
-    call.record.flags |= handle.call_flags
+    call.record.flags |= handle.call_flags | (TIMED if handle.own.begun >= handle.timed_from else 0)
     if handle.succeeds_early & bit:
         call.record.flags |= OBSERVED
     if handle.rerouted & bit:
@@ -48,8 +48,12 @@ cdef int dispatch(HandleBase handle, Call* call, sent, received, stream, other) 
             return batch_of(thread).add(handle, call, sent, received, stream, other, copies)
     if not is_ready_as_it_is(handle, call):
         return alone(handle, call, sent, received, stream, other, copies).run()
+    if call.record.flags:
+        order(handle, NULL, call.stream)
     if (status := run_plainly(handle, call, NULL)) != c.ncclSuccess:
         alone(handle, call, sent, received, stream, other, None).take_over(status)
+    elif call.record.flags:
+        order(handle, call.stream, NULL)
     return 0
 
 
@@ -73,8 +77,13 @@ cdef int dispatch_pair(HandleBase handle, Call* send, Call* recv, sent, received
 
 
 cdef inline bint is_ready_as_it_is(HandleBase handle, Call* call) except -1:
-    """Whether a call can go to the library now, with no batch. If so, its frameworks know of it."""
-    if call.record.flags or call.function != NULL or call.stream != handle.settled_stream:
+    """Whether a call can go to the library now, with no batch. If so, its frameworks know of it.
+
+    It then has no flag but, perhaps, JOINS_NULL.
+    """
+    if call.record.flags & ~JOINS_NULL or call.function != NULL or not is_settled(handle, call):
+        return False
+    if call.record.flags and not joins_null_simply(handle, call):
         return False
     if call.target != NULL:
         before_launch(handle, call, call.target, True)
@@ -82,7 +91,22 @@ cdef inline bint is_ready_as_it_is(HandleBase handle, Call* call) except -1:
         before_launch(handle, call, call.source, False)
     if call.constant != NULL:
         before_launch(handle, call, call.constant, False)
-    return not call.record.flags
+    return not call.record.flags & ~JOINS_NULL
+
+
+cdef inline bint is_settled(HandleBase handle, Call* call) except -1:
+    """Whether the call's stream needs no ordering after the last call, and captures no graph."""
+    if call.stream != handle.settled_stream:
+        return False
+    return call.stream == NULL or handle.device < 0 or not is_capturing(call.stream)
+
+
+cdef inline bint joins_null_simply(HandleBase handle, Call* call) noexcept:
+    """Whether two events will do: the launch is never put off, and the GPU is current."""
+    cdef int device = NONE
+    if call.joined != NULL or not handle.launches_at_once or gpu.get_device == NULL:
+        return False
+    return gpu.get_device(&device) == 0 and device == handle.device
 
 
 cdef object copy_through_gpu(HandleBase handle, Call* call):
@@ -117,13 +141,16 @@ cdef inline int run_plainly(HandleBase handle, Call* call, Call* second) except?
     if second != NULL:
         handle.admit(second)
     try:
-        with nogil:
-            if second == NULL:
-                status = perform(handle.comm, call)
-            else:
-                status = perform_pair(handle.comm, call, second)
+        if not agrees(handle, call) or (second != NULL and not agrees(handle, second)):
+            status = c.ncclInvalidUsage
+        else:
+            with nogil:
+                if second == NULL:
+                    status = perform(handle.comm, call)
+                else:
+                    status = perform_pair(handle.comm, call, second)
     finally:
-        handle.returned = handle.begun
+        handle.own.returned = handle.own.begun
         handle.leave()
         if status == c.ncclInternalError:  # or it was interrupted
             handle.flag(call.record.sequence, call.record.sequence + (second != NULL), FAILED_CALL)

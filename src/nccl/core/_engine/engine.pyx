@@ -8,24 +8,26 @@ is here, since Python runs no signal handler inside compiled code.
 
 cimport cython
 from cpython.object cimport PyObject
-from libc.stdint cimport int64_t, intptr_t, uint16_t, uint64_t
+from libc.stdint cimport int64_t, intptr_t, uint8_t, uint16_t, uint64_t
 
 from nccl.bindings cimport cynccl as c
 from nccl.bindings._internal cimport native
 from nccl.bindings._internal.native cimport atomic_add, atomic_read
 
-from nccl import _runtime, bindings
+from nccl import _pages, _runtime, _version, bindings
 from nccl._errors import FunctionNotFoundError, NcclInvalid, WrongType
 from nccl._integers import rank_or_raise
 from nccl.bindings._internal import symbols
 from nccl.core import cuda
 from nccl.core._engine import (
     autograd,
+    differences,
     elements,
     frameworks,
     host_copies,
     messages,
     records,
+    replays,
     simulation,
     states,
 )
@@ -41,7 +43,9 @@ cdef inline void bind(void* function_pointer, size_t address) noexcept:
 
 include "record.pxi"
 include "operations.pxi"
+include "page.pxi"
 include "handle.pxi"
+include "compare.pxi"
 include "views.pxi"
 include "streams.pxi"
 include "events.pxi"

@@ -3,8 +3,6 @@
 # Several of RCCL's kernels do not wait for a call on another stream, and share its buffers. So a
 # call on a new stream waits here for the handle's last one, and a handle's calls run as one chain.
 
-import os
-
 ctypedef struct Runtime:
     int (*get_device)(int*) noexcept nogil
     int (*set_device)(int) noexcept nogil
@@ -28,6 +26,12 @@ cdef enum:
     # Until a handle has made this many calls on one stream, an event marks the end of each. After
     # that, a call on another stream waits for all that is on the first one by then.
     CALLS_TO_SETTLE = 64
+    # An event costs several times a call. So in a burst of calls with a timeout, only the first
+    # ones in each tick of the watchdog get one each, and after those only one in so many.
+    EVENTS_IN_A_TICK = 32
+    RUN = 16
+
+LONGEST_RUN = RUN
 
 cdef Runtime gpu
 cdef int NOT_READY = _runtime.NOT_READY, DISABLE_TIMING = _runtime.EVENT_DISABLE_TIMING
@@ -98,15 +102,20 @@ cdef class Event:
             gpu.destroy_event(self.handle)
 
 
-cdef Event recorded_on(HandleBase handle, void* stream):
+cdef inline Event spare_event(HandleBase handle):
     cdef Event event
-    cdef int status
     try:
-        event = handle.spare_events.pop()
+        return handle.spare_events.pop()
     except IndexError:
         event = Event.__new__(Event)
         event.generation = generation
         gpu_check(gpu.create_event(&event.handle, DISABLE_TIMING), "EventCreate")
+        return event
+
+
+cdef Event recorded_on(HandleBase handle, void* stream):
+    cdef Event event = spare_event(handle)
+    cdef int status
     with nogil:  # a full queue makes it wait
         status = gpu.record_event(event.handle, stream)
     gpu_check(status, "EventRecord")
@@ -121,10 +130,13 @@ cdef int wait_for(void* stream, Event event) except -1:
 
 
 cdef int order(HandleBase handle, void* earlier, void* later) except -1:
-    cdef Event event = recorded_on(handle, earlier)
-    wait_for(later, event)
+    cdef Event event = spare_event(handle)
+    cdef int status
+    with nogil:
+        status = gpu.record_event(event.handle, earlier)
+        status = status or gpu.wait_for_event(later, event.handle, 0)
     handle.spare_events.append(event)
-    return 0
+    return gpu_check(status, "EventRecord or StreamWaitEvent")
 
 
 cdef void* fence_of(HandleBase handle) except? NULL:
@@ -158,6 +170,7 @@ cdef class Work:
     cdef object stream_owner
     cdef int flags
     cdef readonly uint64_t first, last
+    cdef readonly uint64_t skipped_from  # if its event also stands for earlier timed calls
     cdef Event event
     cdef bint listed  # in the handle's `pending_work`
     cdef object needed
@@ -176,6 +189,11 @@ cdef class Work:
                 self.flags = self.flags & (KEEPS_BUFFERS | BORROWED_STREAM) | CAPTURED
                 self.follow_in_capture(handle, tail)
                 self.follow_in_capture(handle, handle.captured_tail)
+                handle.stop_counting()
+                if handle.timed:
+                    handle.replays = handle.replays or replays.Replays()
+                    handle.replays.before_calls(<size_t>self.stream)
+                    self.flags |= TIMED
                 return 0
             if self.flags & JOINS_NULL:
                 order(handle, NULL, self.stream)
@@ -209,6 +227,8 @@ cdef class Work:
             handle.captured_tail = self
             if self.flags & KEEPS_BUFFERS:
                 handle.captured.append(needed)
+            if self.flags & TIMED:
+                handle.replays.after_calls(<size_t>self.stream)
             return 0
         if handle.captured:
             handle.captured.clear()
@@ -230,13 +250,21 @@ cdef class Work:
             self.needed = needed
         if self.flags & (TIMED | KEEPS_BUFFERS) or handle.held_memory:
             self.enlist(handle)
+        if self.flags & TIMED:
+            handle.events_left -= handle.events_left > 0
+            # Without an event, only the other ranks' counters can show that a call is stuck.
+            if not (handle.events_left or handle.own.uncounted) and handle.has_all_ranks_on_page:
+                handle.timed_from, handle.skipped_from = self.last + RUN - 1, self.last + 1
         return 0
 
     cdef int enlist(self, HandleBase handle) except -1:
         """Have `poll_events` follow this work, and let go of CuPy's memory when it ends."""
-        if handle.held_memory:
+        if handle.held_memory and self.last == handle.own.begun:
             self.needed = self.needed, take_held_memory(handle)
-        self.listed, handle.listed = True, self.last
+        if 0 < handle.skipped_from <= self.last:
+            self.skipped_from = handle.skipped_from if handle.skipped_from < self.first else 0
+            handle.skipped_from = self.last + 1 if handle.timed_from else 0
+        self.listed, handle.listed = True, max(handle.listed, self.last)
         handle.pending_work.append(self)
         if len(handle.pending_work) % POLL_EVERY == 0:
             poll_events(handle)
@@ -268,21 +296,36 @@ cdef set take_held_memory(HandleBase handle):
 
 cdef int record_end(HandleBase handle) except -1:
     """See that `pending_work` reaches the last call, which may have gone with no event."""
+    # Another thread may be making a call, which then is not on its stream yet.
+    cdef uint64_t last = min(handle.own.launched, handle.own.returned)
     cdef Work tail = handle.tail, end = Work.__new__(Work)
-    if handle.device < 0 or not has_runtime():
+    if handle.device < 0 or not has_runtime() or handle.in_flight:
         return 0
-    if handle.launched <= max(handle.finished, handle.listed):
+    if last <= max(handle.own.finished, handle.listed):
+        handle.skipped_from = 0 if handle.skipped_from <= last else handle.skipped_from
         return 0
     end.stream, end.stream_owner, end.flags = tail.stream, tail.stream_owner, tail.flags
-    end.first = end.last = handle.launched
+    end.first, end.last = last + (0 < handle.skipped_from <= last), last
     previous = enter_device(handle.device)
     try:
-        if not is_capturing(end.lasting_stream(handle)):
+        if not (hidden := would_join_capture(end.lasting_stream(handle))):
             end.event = recorded_on(handle, end.lasting_stream(handle))
-            end.enlist(handle)
+            # An event that a capture has taken meanwhile must never be asked.
+            if not (hidden := would_join_capture(end.lasting_stream(handle))):
+                end.enlist(handle)
+        handle.hidden_by_capture = hidden
     finally:
         leave_device(previous)
     return 0
+
+
+cdef bint would_join_capture(void* stream) noexcept:
+    """`is_capturing`, also for the null stream, which gives an error if a blocking one is."""
+    cdef int capture = 0
+    if gpu.ask_capture != NULL and gpu.ask_capture(stream, &capture):
+        gpu.take_error()
+        return True
+    return capture != 0
 
 
 cdef int follow_work(HandleBase handle, void* stream) except -1:
@@ -308,7 +351,7 @@ cdef list poll_events(HandleBase handle):
                 break
             handle.pending_work.popleft()
             if atomic_read(&handle.current_state) < ABORTING:  # an abort, too, lets events pass
-                handle.finished = max(handle.finished, work.last)
+                handle.own.finished = max(handle.own.finished, work.last)
             if work is not handle.tail:
                 handle.spare_events.append(work.event)
             if work.needed is not None:

@@ -2,14 +2,12 @@
 
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.pythread cimport PyThread_get_thread_ident
-from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_WRITE, mmap, munmap
 
 from collections import deque
 from queue import SimpleQueue
 
 cdef extern from *:
     """
-    #define swap_if(place, old, new) __sync_bool_compare_and_swap(place, old, new)
     /* For what changes only in threads that are attached to the interpreter. */
     #ifdef Py_GIL_DISABLED
     #define attached_add(place, n) __atomic_add_fetch(place, n, __ATOMIC_SEQ_CST)
@@ -19,19 +17,15 @@ cdef extern from *:
     #define attached_claim(place, owner) (!*(place) && (*(place) = (owner)))
     #endif
     """
-    bint swap_if(int* place, int old, int new) noexcept nogil
     void attached_add(int* place, int n) noexcept
     bint attached_claim(long* place, long owner) noexcept
-
-cdef enum:
-    HISTORY = 1024  # about as many launches as a GPU's queue takes
 
 cdef tuple STATES = tuple(states.State)
 cdef int READY = states.State.READY, IN_PROGRESS = states.State.IN_PROGRESS
 cdef int FAILED = states.State.FAILED, DESTROYING = states.State.DESTROYING
 cdef int ABORTING = states.State.ABORTING
 cdef void* NO_STREAM = <void*>-1
-cdef dict method_names = {}  # keeps them alive for the histories
+cdef uint64_t NEVER = <uint64_t>-1
 
 #: Handles that have come to need the watchdog.
 newly_watched = SimpleQueue()
@@ -59,18 +53,24 @@ cdef class HandleBase:
     cdef readonly dict stages  # memory of our own, by its use
     cdef int current_state
     cdef int holds, group_holds
-    cdef long caller, last_caller  # the thread that is making calls, or 0
+    cdef readonly long caller, last_caller  # the thread that is making calls, or 0
     cdef int caller_depth
     cdef int call_flags  # those that every call gets
 
-    # The history. Calls are numbered from 1, and each of these is the last to have got so far.
-    cdef Record* ring
-    cdef readonly uint64_t begun, returned
-    cdef readonly uint64_t launched, finished  # was put on a stream; was seen to end there
-    cdef readonly uint64_t collectives  # how many have begun
-    cdef uint64_t* counter  # a copy of `collectives`, if the launcher wants one
-    cdef PyObject* method  # see `Record`
+    # Its counters and history are on the page: see page.pxi.
+    cdef readonly Seat seat
+    cdef SharedSeat* own
+    cdef SharedHead* head
+    cdef uint64_t* rings
+    cdef Operation* method  # see `Record`
+    cdef int interrupts  # how many times Ctrl-C had come when the last call began
     cdef readonly dict in_flight  # the batches that returned InProgress
+
+    # Comparing: see compare.pxi. Once all sends are received, the last two add up to 0 over ranks.
+    cdef readonly uint64_t digest  # of all its collectives
+    cdef uint64_t exchanges  # how many of those were an alltoallv
+    cdef Peer* peers  # by rank, from the first send or receive
+    cdef readonly uint64_t unmatched, balance
 
     # Streams: see streams.pxi.
     cdef Framework framework  # whose current stream was last asked for
@@ -92,15 +92,21 @@ cdef class HandleBase:
     cdef list spare_events, captured
     cdef int polling
     cdef readonly bint hidden_by_capture  # its events cannot be asked while a graph is captured
+    cdef readonly object replays  # once a graph has been captured with a timeout
+    cdef public bint wants_end  # the watchdog is to `record_end`
 
     # For the `Timekeeper`, which alone sets the first two.
     cdef double own_seconds  # 0 for NCCL4PY_TIMEOUT's
     cdef public object pending_error  # what the program's next call raises
     cdef int watched, waiters
+    cdef bint timed
+    cdef int events_left  # in this tick of the watchdog, before only some timed calls get one
+    cdef uint64_t timed_from  # calls are flagged TIMED once `begun` is this high
+    cdef uint64_t skipped_from  # the first timed call that no event follows yet, or 0
 
     # What `observe` has asked for.
     cdef object workarounds, checker, ranges
-    cdef bint needs_device, follows_streams
+    cdef bint needs_device, follows_streams, launches_at_once
     cdef void* shown_stream  # the last that the workarounds were told of
     cdef bint lists_counts  # the library's all-to-all with counts serves, not sends and receives
     cdef uint64_t rerouted, succeeds_early  # sets of operations
@@ -112,15 +118,11 @@ cdef class HandleBase:
         self.kept, self.registered, self.held_memory = [], [], set()
         self.in_flight, self.pending_work, self.spare_events, self.captured = {}, deque(), [], []
         self.stages, self.last_streams = {}, deque(maxlen=4)
-        self.counter = &self.collectives
-        self.ring = <Record*>PyMem_Calloc(HISTORY, sizeof(Record))
-        if self.ring == NULL:
-            raise MemoryError
+        self.timed_from, self.events_left = NEVER, EVENTS_IN_A_TICK
+        self.sit(NO_SEAT)
 
     def __dealloc__(self):
-        PyMem_Free(self.ring)
-        if self.counter != &self.collectives:
-            munmap(self.counter, sizeof(uint64_t))
+        PyMem_Free(self.peers)
 
     # What the engine needs of `CommHandle`. engine.pyi says what each is for.
 
@@ -158,16 +160,51 @@ cdef class HandleBase:
     def custom_op(self, op, element):
         raise NotImplementedError
 
+    def seats_by_rank(self):
+        raise NotImplementedError
+
     @property
     def title(self):
         who = f"rank {self.rank} of {self.nranks}" if self.nranks else "a rank"
         return f'{who} on "{self.name}"'
 
-    def count_in(self, int descriptor):
-        """Count collectives in a file's first bytes too, which outlast this process."""
-        cdef void* mapped = mmap(NULL, sizeof(uint64_t), PROT_WRITE, MAP_SHARED, descriptor, 0)
-        if mapped != MAP_FAILED:
-            self.counter = <uint64_t*>mapped
+    cpdef sit(self, Seat seat):
+        self.seat, self.own = seat, seat.shared
+        self.head, self.rings = seat.page.head, seat.page.rings
+        self.own.on_gpu = self.device >= 0
+
+    cpdef stop_counting(self):
+        """The library may get calls that we do not see, or may lack some that we have counted."""
+        self.own.uncounted = True
+
+    @property
+    def has_all_ranks_on_page(self):
+        return self.head.taken == self.nranks <= self.head.seats
+
+    @property
+    def begun(self):
+        return self.own.begun
+
+    @property
+    def returned(self):
+        return self.own.returned
+
+    @property
+    def launched(self):
+        return self.own.launched
+
+    @property
+    def finished(self):
+        return self.own.finished
+
+    def transfers(self):
+        """By peer, how many sends and receives have been compared."""
+        cdef int rank
+        return {
+            rank: (self.peers[rank].turns[SENDING], self.peers[rank].turns[RECEIVING])
+            for rank in range(0 if self.peers == NULL else self.nranks)
+            if self.peers[rank].turns[SENDING] or self.peers[rank].turns[RECEIVING]
+        }
 
     @property
     def ptr(self):
@@ -253,17 +290,12 @@ cdef class HandleBase:
 
     def as_steps_of(self, str method, function):
         """Call `function()`, and record the calls that it makes under the name `method`."""
-        cdef PyObject* outer = self.method
-        method = method_names.setdefault(method, method)
-        self.method = <PyObject*>method
+        cdef Operation* outer = self.method
+        self.method = operation_named(method)
         try:
             return function()
         finally:
             self.method = outer
-
-    @property
-    def was_last_called_here(self):
-        return self.last_caller == PyThread_get_thread_ident()
 
     def holding(self, function, *arguments):
         """Call `function(ptr, *arguments)` while nothing can free the handle."""
@@ -291,7 +323,12 @@ cdef class HandleBase:
     @property
     def in_library(self):
         """Whether a call has entered the library and not yet returned."""
-        return self.returned != self.begun
+        return self.own.returned != self.own.begun
+
+    @property
+    def was_interrupted(self):
+        """Whether Ctrl-C has come since the call that is in the library began."""
+        return self.in_library and self.interrupts != atomic_read(&interrupts)
 
     @cython.final
     cdef inline void keep_stream(self, stream) except *:
@@ -302,8 +339,8 @@ cdef class HandleBase:
 
     def watch_calls(self, double own, bint timed):
         """Take `own` seconds in place of NCCL4PY_TIMEOUT. With `timed`, calls are watched."""
-        self.own_seconds = own
-        self.call_flags = self.call_flags | TIMED if timed else self.call_flags & ~TIMED
+        self.own_seconds, self.timed = own, timed
+        self.timed_from, self.skipped_from = 0 if timed else NEVER, 0
         if timed and self.comm != NULL:
             self.watch()
 
@@ -313,6 +350,7 @@ cdef class HandleBase:
         self.lists_counts = self.nranks > 1 and symbols.find("ncclAlltoAllv") != 0
         if workarounds is not None:
             self.needs_device = workarounds.needs_device
+            self.launches_at_once = not workarounds.may_return_early
             if workarounds.follows_streams and not self.follows_streams:
                 self.follows_streams = True
                 self.settled_stream = self.shown_stream = NO_STREAM
@@ -332,35 +370,54 @@ cdef class HandleBase:
     def keep_watching(self):
         """For the watchdog: whether the handle has work out. If not, its next call will say so."""
         swap_if(&self.watched, 1, 0)
-        owing = (self.pending_work or self.returned != self.begun) and not self.closed
-        return bool(owing) and swap_if(&self.watched, 0, 1)
+        if self.timed:
+            self.events_left, self.timed_from = EVENTS_IN_A_TICK, 0
+        owing = self.pending_work or self.in_library or self.has_skipped_events or self.wants_end
+        return bool(owing) and not self.closed and swap_if(&self.watched, 0, 1)
+
+    @property
+    def has_skipped_events(self):
+        return 0 < self.skipped_from <= self.own.launched
+
+    def ask_for_end(self):
+        """Have the watchdog find out when the calls so far have finished."""
+        self.wants_end = self.device >= 0
+        self.watch()
 
     @cython.final
-    cdef inline void admit(self, Call* call) noexcept:
+    cdef inline void admit(self, Call* call, bint simulated=False) noexcept:
         """Number a call that is about to enter the library, and remember it."""
-        call.record.sequence = self.begun = self.begun + 1
-        self.collectives += has_trait(call, COLLECTIVE) != 0
-        call.record.collective = self.counter[0] = self.collectives
-        call.record.method = self.method
-        self.ring[call.record.sequence % HISTORY] = call.record
-        self.last_stream = NULL if call.record.flags & JOINS_NULL else call.stream
+        cdef SharedSeat* own = self.own
+        cdef Record* record = &call.record
+        record.sequence, record.method = own.begun + 1, self.method
+        if has_trait(call, COLLECTIVE) and not simulated:
+            record.collective = own.collectives = own.collectives + 1
+        cdef Entry* entry = &own.history[record.sequence % HISTORY]
+        entry.record, entry.turn, entry.layout = record[0], 0, call.layout
+        entry.kind = record.operation.number
+        entry.method = NOT_A_STEP if self.method == NULL else self.method.number
+        if record.element != NULL:
+            memcpy(entry.dtype, (<Element>record.element).short_name, DTYPE_BYTES)
+        store_word(&own.begun, record.sequence)
+        self.interrupts = interrupts
+        self.last_stream = NULL if record.flags & JOINS_NULL else call.stream
         if not has_trait(call, BLOCKING):
-            self.launched = self.begun
+            own.launched = record.sequence
 
     @cython.final
     cdef void flag(self, uint64_t first, uint64_t last, int flag) noexcept:
         cdef uint64_t sequence
         for sequence in range(first, last + 1):
-            if self.ring[sequence % HISTORY].sequence == sequence:
-                self.ring[sequence % HISTORY].flags |= flag
+            if self.own.history[sequence % HISTORY].record.sequence == sequence:
+                self.own.history[sequence % HISTORY].record.flags |= flag
 
     def flag_failed(self, uint64_t first, uint64_t last):
         self.flag(first, last, FAILED_CALL)
 
     def saw_finish(self, uint64_t sequence, size_t stream):
         """Note that `stream` was idle after the call `sequence` had returned."""
-        if sequence == self.begun and <void*>stream == self.last_stream:
-            self.finished = sequence
+        if sequence == self.own.begun and <void*>stream == self.last_stream:
+            self.own.finished = sequence
             if self.held_memory:
                 take_held_memory(self)
         self.captured.clear()
@@ -404,25 +461,7 @@ cdef class HandleBase:
                 (<Batch?>batch).follow_up(self)
 
     def history(self, uint64_t first=0):
-        cdef uint64_t sequence, last = self.begun
-        cdef Record record
-        found = []
-        for sequence in range(max(first, last - HISTORY + 1 if last > HISTORY else 1), last + 1):
-            record = self.ring[sequence % HISTORY]
-            if record.sequence != sequence:  # another thread has made calls meanwhile
-                continue
-            if record.flags & FAILED_CALL:
-                progress = "failed"
-            elif sequence > self.returned:
-                progress = "in library"
-            elif record.flags & CAPTURED:
-                progress = "captured"
-            elif self.device < 0 or sequence <= self.finished or record.operation.traits & BLOCKING:
-                progress = "finished"
-            else:
-                progress = "queued"
-            found.append(describe(&record, progress))
-        return found
+        return [call for call, _, _ in self.seat.read(first, True)]
 
 
 def claiming(handles, function):

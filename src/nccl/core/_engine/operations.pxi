@@ -5,7 +5,7 @@ from cpython.ref cimport Py_INCREF
 
 cdef enum:
     COLLECTIVE = 1  # every rank makes it, in one order; so it is counted, and has a root or none
-    COMPARED = 2  # NCCL4PY_CHECK compares it between the ranks
+    COMPARED = 2  # NCCL4PY_CHECK, too, compares it between the ranks
     UNEVEN = 4  # it has a table of counts in place of one count
     BLOCKING = 8  # it waits for other ranks on the host, and is on no stream
     PLAIN_COLLECTIVE = COLLECTIVE | COMPARED
@@ -19,11 +19,13 @@ ctypedef struct Operation:
     const char* symbol  # the library's function, for errors
     Perform perform  # NULL if each call brings a Python function
     int traits
+    uint8_t number  # its row, by which other processes know it
     uint64_t bit  # its own, for sets of operations
     bint found  # the library has been seen to have the function
 
 
 cdef dict operations = {}
+cdef Operation* rows[64]
 
 
 cdef Operation* define(str name, const char* symbol, Perform perform, int traits) except NULL:
@@ -32,7 +34,8 @@ cdef Operation* define(str name, const char* symbol, Perform perform, int traits
         raise MemoryError
     Py_INCREF(name)
     operation.name, operation.symbol, operation.perform = <PyObject*>name, symbol, perform
-    operation.traits, operation.bit = traits, 1 << <object>len(operations)
+    operation.traits, operation.number = traits, len(operations)
+    operation.bit, rows[operation.number] = <uint64_t>1 << operation.number, operation
     operation.found = perform == NULL or traits & UNEVEN  # these can do without it
     operations[name] = <size_t>operation
     return operation
@@ -42,6 +45,12 @@ cdef Operation* operation_named(str name) except NULL:
     if name not in operations:
         raise ValueError(f"{name!r} is not in the table of operations")
     return <Operation*><size_t>operations[name]
+
+
+cdef Operation* operation_numbered(int number) except NULL:
+    if number >= len(operations):
+        raise ValueError(f"the table of operations has no row {number}")
+    return rows[number]
 
 
 cdef uint64_t operation_set(names) except? 0:
@@ -90,6 +99,10 @@ define("finalize", "ncclCommFinalize", NULL, BLOCKING)
 define("suspend", "ncclCommSuspend", NULL, BLOCKING | COLLECTIVE)
 define("resume", "ncclCommResume", NULL, BLOCKING | COLLECTIVE)
 define("register_window", "ncclCommWindowRegister", NULL, BLOCKING | COLLECTIVE)
+define("create_dev_comm", "ncclDevCommCreate", NULL, BLOCKING | COLLECTIVE)
+# Methods that are made of the calls above, which are recorded under their names.
+for method_name in ("barrier", "broadcast_object", "allgather_object", "gather_object"):
+    define(method_name, "", NULL, 0)
 
 
 cdef int all_reduce(void* comm, Call* a) except? -42 nogil:

@@ -6,7 +6,7 @@ cdef enum:
     KEEPS_BUFFERS = 2  # no allocator knows of its stream, so its arrays are kept until it has run
     NEW_STREAM = 4  # it must be ordered after the communicator's last call, on another stream
     BORROWED_STREAM = 8  # its stream may be destroyed as soon as the call returns
-    TIMED = 16  # the communicator has a timeout
+    TIMED = 16  # the communicator has a timeout, for which this call is to be followed
     ON_THE_GPU = JOINS_NULL | KEEPS_BUFFERS | NEW_STREAM | BORROWED_STREAM | TIMED
     OBSERVED = 32  # by the check between ranks, the profiler, or a workaround
     REROUTED = 64  # the library may get it wrong, so the workarounds are asked
@@ -23,9 +23,9 @@ ctypedef struct Record:  # what the history keeps
     uint64_t sequence
     uint64_t collective
     size_t count  # in the array's own elements
-    PyObject* element  # borrowed, as are the next two: they live for ever
+    PyObject* element  # borrowed, as is the next: they live for ever
     PyObject* where
-    PyObject* method  # the name of the method that this is one step of, such as barrier, or NULL
+    Operation* method  # that this is one step of, such as barrier, or NULL
     int op
     int peer  # or the root
     uint16_t flags
@@ -59,7 +59,9 @@ cdef inline void begin(Call* call, Operation* operation, int peer) noexcept:
     call.record.peer = peer
     call.record.op = NONE
     call.record.flags = call.record.sequence = call.record.collective = 0
-    call.record.element = call.record.where = call.record.method = NULL
+    call.record.element = call.record.where = NULL
+    call.record.method = NULL
+    call.layout = 0
     call.function = call.scalar = NULL
     call.send = call.recv = call.bias = call.stream = call.joined = NULL
     call.source = call.target = call.constant = NULL
@@ -75,23 +77,31 @@ cdef inline str name_of(Call* call):
 
 
 cdef object describe(Record* record, str progress):
+    return describe_as(record, dtype_of(record), progress)
+
+
+cdef inline object dtype_of(Record* record):
+    return None if record.element == NULL else (<Element>record.element).name
+
+
+cdef object describe_as(Record* record, dtype, str progress):
     """A call as the program made it. The sizes of a method's steps would mean nothing there."""
-    call = describe_operation(record, progress)
+    call = describe_operation(record, dtype, progress)
     if record.method == NULL:
         return call
-    return call._replace(kind=<str>record.method, count=None, dtype=None, op=None)
+    return call._replace(kind=<str>record.method.name, count=None, dtype=None, op=None)
 
 
-cdef object describe_operation(Record* record, str progress):
+cdef object describe_operation(Record* record, dtype, str progress):
     cdef bint collective = record.operation.traits & COLLECTIVE
-    cdef bint sized = record.element != NULL and not record.operation.traits & UNEVEN
+    cdef bint sized = dtype is not None and not record.operation.traits & UNEVEN
     peer = None if record.peer == NONE else record.peer
     return records.CallRecord(
         record.sequence,
-        record.collective if collective else None,
+        record.collective or None if collective else None,
         <str>record.operation.name,
         record.count if sized else None,
-        None if record.element == NULL else (<Element>record.element).name,
+        dtype,
         None if record.op == NONE else records.op_name(record.op),
         peer if collective else None,
         None if collective else peer,
@@ -127,7 +137,8 @@ cdef class TwoPartCall:
 cdef Request request_for(HandleBase handle, Call* call):
     cdef Request request = Request.__new__(Request)
     cdef int rank, nranks = 0 if call.table == NULL else handle.nranks
-    request.handle, request.record = handle, describe_operation(&call.record, "in library")
+    request.handle = handle
+    request.record = describe_operation(&call.record, dtype_of(&call.record), "in library")
     request.send, request.recv = <size_t>call.send, <size_t>call.recv
     request.bias, request.stream = <size_t>call.bias, <size_t>call.stream
     request.op, request.grouped = call.record.op, native.thread_state().depth > 0

@@ -1,8 +1,9 @@
 """What is remembered of a call, and the words for it."""
 
+import json
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _OPS = ("SUM", "PROD", "MAX", "MIN", "AVG")
 _lines: dict[str, str] = {}
@@ -40,6 +41,39 @@ class CallRecord(NamedTuple):
         if self.peer is not None:
             words += f", peer {self.peer}"
         return f"{words}, at {self.where}" if self.where else words
+
+
+def partial_record(**known: Any) -> CallRecord:
+    return CallRecord._make(map(known.get, CallRecord._fields))
+
+
+class About(NamedTuple):
+    """Who sits in a seat of the page."""
+
+    id: str = ""  # of the communicator, and the same on all its ranks
+    name: str = ""
+    rank: int = -1
+    nranks: int = 0  # 0 until the communicator has been made
+    pid: int = 0
+    job_rank: int | None = None
+    #: Its process holds the seat's lock, which so shows whether that is alive.
+    locks: bool = False
+    #: An id by which only some of its ranks know it, after a grow.
+    alias: str = ""
+    #: How many grows it has begun, and the new one's key if it knows that.
+    grows: int = 0
+    grown_key: str = ""
+
+    def text(self) -> str:
+        return json.dumps(self._replace(name=self.name[:100]), ensure_ascii=False)
+
+    @classmethod
+    def parse(cls, text: str) -> "About":
+        """A blank one if the seat's rank has yet to write it, or is doing so."""
+        try:
+            return cls(*json.loads(text))
+        except (ValueError, TypeError):
+            return cls()
 
 
 def op_name(code: int) -> str:

@@ -1,18 +1,43 @@
-# Catching the signal that asks for a dump. Python's own handlers would wait for the main thread,
-# which in a job that hangs is usually blocked in C.
+# Catching Ctrl-C and the signal that asks for a dump. Python's own handlers would wait for the
+# main thread, which in a job that hangs is usually blocked in C.
 
-from libc.signal cimport SIG_DFL, SIGUSR1, SIGUSR2
-from posix.signal cimport SA_RESTART, kill, sigaction, sigaction_t
+from libc.signal cimport SIG_DFL, SIG_IGN, SIGINT, SIGUSR1, SIGUSR2
+from posix.signal cimport SA_RESTART, SA_SIGINFO, kill, sigaction, sigaction_t
 from posix.unistd cimport getpid, sleep
 
 
 cdef extern from "Python.h":
+    """
+    #define call_handler(action, number) (action)->sa_handler(number)
+    """
+    void call_handler(sigaction_t* action, int number) noexcept nogil
     bint PyGILState_Check() nogil
 
 
 cdef sigaction_t ours, usual
 cdef int caught_signal = 0
 cdef int catching_pid = 0
+cdef sigaction_t pythons  # for SIGINT
+cdef int interrupts = 0
+
+
+cdef void count_interrupt(int number) noexcept nogil:
+    atomic_add(&interrupts, 1)
+    call_handler(&pythons, number)
+
+
+def count_interrupts():
+    """Put our counter in front of the handler for SIGINT, which must be Python's the first time."""
+    global pythons
+    cdef sigaction_t present
+    sigaction(SIGINT, NULL, &present)
+    if present.sa_handler in (SIG_DFL, SIG_IGN) or present.sa_flags & SA_SIGINFO:
+        return
+    if pythons.sa_handler == NULL:
+        pythons = present
+    if present.sa_handler == pythons.sa_handler:  # any other may itself lead to ours
+        present.sa_handler = count_interrupt
+        sigaction(SIGINT, &present, NULL)
 
 
 cdef bint is_fatal(int number) noexcept nogil:

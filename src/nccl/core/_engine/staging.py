@@ -20,9 +20,9 @@ class HostStage:
         self._bytes = np.zeros(size, np.uint8)
         self.ptr: int = self._bytes.ctypes.data
 
-    def part(self, start: int, stop: int) -> Any:
-        """A buffer for a collective."""
-        return self._bytes[start:stop]
+    def part(self, start: int, stop: int, dtype: Any = np.uint8) -> Any:
+        """Some of the bytes, as a buffer for a collective."""
+        return self._bytes[start:stop].view(dtype)
 
     def write(self, start: int, data: bytes) -> None:
         self._bytes[start : start + len(data)] = np.frombuffer(data, np.uint8)
@@ -44,9 +44,10 @@ class GpuStage:
         if self.ptr:
             free(self.ptr)
 
-    def part(self, start: int, stop: int) -> Any:
-        data = self.ptr + start, False
-        interface = {"version": 3, "shape": (stop - start,), "typestr": "|u1", "data": data}
+    def part(self, start: int, stop: int, dtype: Any = np.uint8) -> Any:
+        data, kind = (self.ptr + start, False), np.dtype(dtype)
+        shape = ((stop - start) // kind.itemsize,)
+        interface = {"version": 3, "shape": shape, "typestr": kind.str, "data": data}
         return SimpleNamespace(__cuda_array_interface__=interface, stage=self)
 
     def write(self, start: int, data: bytes) -> None:

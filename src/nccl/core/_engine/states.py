@@ -52,7 +52,8 @@ REFUSALS = {
     State.FINALIZED: "has been finalized, and can only be destroyed",
     State.DESTROY_PENDING: "has been destroyed",
 }
-#: The two commonest reasons that a closed one gives.
+#: The commonest reasons that a closed one gives.
+DIFFERED = "was aborted when its ranks made different calls"
 TIMED_OUT = "was aborted when a wait timed out"
 INTERRUPTED = "was aborted when its wait was interrupted"
 

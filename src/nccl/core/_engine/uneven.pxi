@@ -127,7 +127,8 @@ cdef int uneven(
                 counts_are_elements(&r, into, n, ALLTOALLV_RECEIVED, proven)
         as_move(&call, &s, 0)
     blocks_are_whole_tiles(&s, &r, out, n)
-    call.layout = 0
+    # Only a buffer that has every rank's block shows the same layout on all.
+    call.layout = 0 if kind == ALL_TO_ALL_V else r.layout if kind == ALL_GATHER_V else s.layout
     choose_stream(handle, &call, stream)
     return dispatch(handle, &call, sent, received, stream, block)
 

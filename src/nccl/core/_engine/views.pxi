@@ -60,6 +60,8 @@ cdef class Element:
     cdef readonly int datatype, kind
     cdef readonly int moved_as
     cdef readonly size_t part_size
+    cdef uint64_t digest  # of its name, and the same in every process
+    cdef char short_name[DTYPE_BYTES]
 
 
 cdef dict elements_by_name = {}
@@ -68,7 +70,11 @@ cdef PyObject* elements_by_torch_code[TORCH_DTYPES]
 
 
 cdef Element element_from(facts):
+    if (known := elements_by_name.get(facts.name)) is not None:
+        return known
     cdef Element element = Element.__new__(Element)
+    element.digest = digest_of(facts.name)
+    put_text(element.short_name, DTYPE_BYTES, facts.name)
     element.name, element.itemsize, element.parts = facts.name, facts.itemsize, facts.parts
     element.datatype, element.kind = facts.datatype, facts.kind
     element.part_size = element.itemsize // element.parts

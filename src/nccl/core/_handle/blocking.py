@@ -109,7 +109,9 @@ class BlockingCall(AfterGroup):
         if child := self.child:
             if child.ptr:
                 with suppress(Closed):
-                    child.identify(_outcome(child))
+                    outcome = _outcome(child)
+                    child.seating.end_creation(made=outcome == Result.Success)
+                    child.identify(outcome)
             else:
                 action = f"the {self.kind} that was to make it"
                 error = symbols.error(status or Result.InternalError, action)
@@ -213,6 +215,9 @@ def _work(calls: list[BlockingCall], future: CallFuture, returns_early: bool, ca
         for call in calls:
             if call.prepare:
                 call.prepare()
+        for call in calls:
+            if call.child:
+                call.child.seating.take(call.child)
         perform_blocking_calls(
             [(call.handle, call.child, call.kind, call.perform) for call in calls]
         )
@@ -227,6 +232,10 @@ def _work(calls: list[BlockingCall], future: CallFuture, returns_early: bool, ca
             call.take_back()
         raise
     finally:
+        for child in filter(None, [call.child for call in calls]):
+            child.seating.end_creation(made=False)
+            if child.closed:  # its teardown may have come before its seat
+                child.leave_page()
         future.returned = future.done = True
         for handle in [handle for call in calls for handle in call.handles]:
             if handle.future is future:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
+import collections
 import copy
 import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -25,11 +28,14 @@ from nccl._integers import SIZE_MAX, integer
 from nccl._waiting import wait_until, warn
 from nccl.bindings import Result
 from nccl.bindings._internal import symbols
-from nccl.core._diagnostics import crosscheck, dumping, ranges
+from nccl.core._diagnostics import crosscheck, dumping, ranges, snapshots
+from nccl.core._diagnostics.explain.reading import WRAPPED
+from nccl.core._diagnostics.seating import Fate, Seating
+from nccl.core._diagnostics.snapshots import SeatedHandle
 from nccl.core._engine import elements
 from nccl.core._engine.engine import (
     Element,
-    HandleBase,
+    Seat,
     claiming,
     release_after_group,
     stream_handle,
@@ -37,6 +43,7 @@ from nccl.core._engine.engine import (
 from nccl.core._engine.records import CallRecord, in_words
 from nccl.core._engine.states import ACTIONS, INTERRUPTED, REFUSALS, State
 from nccl.core._handle import teardown
+from nccl.core._handle.lookout import Lookout
 from nccl.core._handle.timeouts import Timekeeper
 from nccl.core._workarounds.routing import Workarounds
 
@@ -45,6 +52,7 @@ _Error = TypeVar("_Error", bound=NCCLBaseError)
 _EVENT_DELAY = 0.2  # even on an idle GPU, an event does not pass at once
 
 _by_ptr: weakref.WeakValueDictionary[int, CommHandle] = weakref.WeakValueDictionary()
+_wrapped: collections.Counter[int] = collections.Counter()  # by their size
 
 
 @dataclass
@@ -61,7 +69,7 @@ class CustomOp(Protocol):
     def _code_for(self, handle: CommHandle, element: Element) -> tuple[int, object]: ...
 
 
-class CommHandle(HandleBase):
+class CommHandle(SeatedHandle):
     """What all `Communicator` objects and resources over one `ncclComm_t` share."""
 
     def __init__(self, name: str, blocking: bool = True, parent: CommHandle | None = None) -> None:
@@ -75,8 +83,12 @@ class CommHandle(HandleBase):
         #: `rank`, `nranks` and `device` have come from the library.
         self.identified = False
         self.local_rank: int | None = None
-        #: How many `Communicator` objects wrap it, and how many splits it has made.
-        self.users = self.splits = 0
+        #: How many `Communicator` objects wrap it.
+        self.users = 0
+        #: How many children it has made in each way, by which all ranks tell them apart.
+        self.children: collections.Counter[str] = collections.Counter()
+        self.seating = Seating()
+        self.lookout = Lookout(self, parent.lookout if parent else None)
         #: Each open registration and reduction, with the function that releases it.
         self.resources: dict[Any, Callable[[int], None]] = {}
         self.custom_ops: dict[int, CustomOp] = {}
@@ -104,7 +116,7 @@ class CommHandle(HandleBase):
         handle = cls(name, blocking, parent)
         handle._checker = crosscheck.compare if _settings.checking() else None
         handle._ranges = ranges.load() if _settings.profiler_ranges() else None
-        dumping.handles.add(handle)
+        snapshots.handles.add(handle)
         return handle
 
     @classmethod
@@ -123,8 +135,10 @@ class CommHandle(HandleBase):
                     if handle.status() == Result.Success:
                         handle.holding(handle._ask_identity)
             return handle
-        handle = _by_ptr[ptr] = cls.pending("wrapped", blocking=True)
+        handle = _by_ptr[ptr] = cls.pending(WRAPPED, blocking=True)
         handle.ptr, handle.borrowed, handle.lent = ptr, True, True
+        handle.seating.publish(job_rank=job_rank())
+        handle.seating.take(handle)
         handle.move(State.CREATING)
         return handle
 
@@ -153,8 +167,12 @@ class CommHandle(HandleBase):
             workarounds = Workarounds(self.device, self.nranks, may_return_early)
         self.observe(workarounds, self._checker, self._ranges)
         self.timekeeper.set_timeout(self.timekeeper.own_timeout)
-        if not self.identified:
-            dumping.start_counter(self)
+        if self.borrowed:
+            # Only its size, and the order of wrapping, can match it with its other ranks.
+            _wrapped[self.nranks] += 1
+            self.id = f"{WRAPPED}-{_wrapped[self.nranks]}-of-size-{self.nranks}"
+        self.sit(self.seat)  # which tells the seat of the device
+        self.seating.publish(id=self.id, name=self.name, rank=self.rank, nranks=self.nranks)
         self.identified = True
 
     def lend(self) -> int:
@@ -172,7 +190,11 @@ class CommHandle(HandleBase):
         if self.closed or not self.ptr:
             return 0
         _by_ptr[self.ptr], self.lent = self, True
+        self.stop_counting()
         return self.ptr
+
+    def seats_by_rank(self) -> dict[int, Seat]:
+        return self.seating.seats_by_rank()
 
     # Closing it.
 
@@ -183,6 +205,12 @@ class CommHandle(HandleBase):
         """Close a handle whose `ncclComm_t`, if it has one, is not this process's to free."""
         self.teardown.why, self.is_null = why, True
         self.move(State.CLOSED)
+
+    def leave_page(self) -> None:
+        if not self.seat.fate:
+            self.seating.leave(Fate.ABORTED)
+        self.seating.release()
+        self.lookout.close()
 
     def lose_user(self) -> None:
         self.users -= 1
@@ -230,6 +258,7 @@ class CommHandle(HandleBase):
             raise self._refusal(state)
         if future and not future.done and (state is State.CREATING or self.timekeeper.deadline):
             return Result.InProgress  # its worker is asking the library, and two threads must not
+        self.timekeeper.note_difference()
         if self.pending_error is not None:
             return getattr(self.pending_error, "status", Result.Timeout)
         launched = list(self.in_flight)  # another thread may make a call meanwhile
@@ -237,6 +266,16 @@ class CommHandle(HandleBase):
         if status != Result.InProgress and launched:
             self.launch_deferred(launched)
         return status
+
+    def library_failure(self, calls: Sequence[CallRecord] = ()) -> NCCLError | None:
+        """What the library has to report of a handle that seems healthy, from any thread."""
+        status = Result.Success
+        if self.state is State.READY:
+            with suppress(Closed):
+                status = self.holding(bindings.comm_get_async_error)
+        if status in (Result.Success, Result.InProgress):
+            return None
+        return self.locate(symbols.error(status, "this communicator's work"), calls)
 
     def poll(self) -> int:
         """`status`, which also enforces the timeout of a call that returned early."""
@@ -273,7 +312,7 @@ class CommHandle(HandleBase):
             self.wait_for(lambda: stream_handle(self, stream), seconds, awaited)
 
         # On a GPU, a call and the wait for it belong together: no other thread may come between.
-        if self.was_last_called_here and self.device >= 0:
+        if self.last_caller == threading.get_ident() and self.device >= 0:
             claiming([self], wait)
         else:
             wait()
@@ -318,7 +357,8 @@ class CommHandle(HandleBase):
     def oldest_unfinished(self) -> int:
         """The number of the call that has been waited for longest, or else of the next call."""
         with suppress(IndexError):
-            return self.pending_work[0].first
+            work = self.pending_work[0]
+            return work.skipped_from or work.first
         return self.returned + 1
 
     # Its errors.
@@ -350,6 +390,10 @@ class CommHandle(HandleBase):
         self.timekeeper.record_failure(error)
         raise copy.copy(error)
 
+    @property
+    def was_cut_short(self) -> bool:
+        return self._cut_short is not None
+
     def cut_short(self, cause: str) -> None:
         """Call this before `cause` stops the handle's kernels, which end as if they were done."""
         if self.device < 0 or wait_until(self.is_idle, _EVENT_DELAY):
@@ -374,11 +418,16 @@ class CommHandle(HandleBase):
         # A blocking call decides by itself what becomes of the handle.
         in_blocking_call = self.future is not None and not self.future.returned
         recovering = in_blocking_call and self.timekeeper.reported  # as a shrink after a timeout is
+        self.timekeeper.note_difference()
         if self.pending_error is not None and isinstance(error, Exception) and not recovering:
+            if isinstance(self.pending_error, RanksDiffer):
+                self.flag_failed(first, self.begun)
             return self.timekeeper.deliver()
         status = None
         with suppress(NcclInvalid, NCCLError):
             status = None if in_blocking_call else self.status()
+        if status == Result.Success and not isinstance(error, RanksDiffer):
+            self.stop_counting()  # the program may make the calls again, and its peers only once
         if shared and self.device < 0 and not culprit and status == Result.Success:
             return None  # its own calls were done
         first = culprit.sequence if culprit else first
@@ -428,10 +477,26 @@ class CommHandle(HandleBase):
 
 
 def open_handles() -> list[CommHandle]:
-    return [handle for handle in dumping.open_handles() if isinstance(handle, CommHandle)]
+    return [handle for handle in snapshots.open_handles() if isinstance(handle, CommHandle)]
+
+
+def job_rank() -> int | None:
+    """The number by which a launcher knows this process, if one does."""
+    from nccl._launch import launchers  # `import nccl.core` does without the launchers
+
+    return next((placement.rank for placement in launchers.all_placements()), None)
+
+
+@atexit.register
+def _note_exit() -> None:
+    for handle in open_handles():
+        if not handle.closed:
+            handle.seating.leave(Fate.EXITED)
 
 
 def _disown_in_child() -> None:
+    for handle in list(snapshots.handles):
+        handle.seating.forget_in_child()
     for handle in open_handles():
         handle.disown("belongs to the process that forked this one")
 

@@ -19,6 +19,7 @@ from nccl._errors import NCCLError
 from nccl._waiting import Background, Once, wait_until
 from nccl.bindings import Result
 from nccl.bindings._internal import symbols
+from nccl.core._diagnostics.seating import Fate
 from nccl.core._engine.states import State
 
 if TYPE_CHECKING:
@@ -125,6 +126,7 @@ def _run(handle: CommHandle, state: State) -> None:
     except Exception as error:
         handle.teardown.error = error
     finally:
+        handle.leave_page()
         handle.move(State.CLOSED)
         _being_freed.discard(handle)
 
@@ -140,6 +142,9 @@ def _fit_to_destroy(handle: CommHandle) -> bool:
         return handle.state is State.ABORTING
 
     def idle() -> bool:
+        timekeeper.note_difference()
+        if handle.pending_error is not None:
+            return not handle.held
         if handle.held or (now := status()) == Result.InProgress:
             return False
         handle.launch_deferred(list(handle.in_flight))
@@ -153,6 +158,8 @@ def _fit_to_destroy(handle: CommHandle) -> bool:
             return False
     if handle.pending_error is None:
         wait_until(lambda: aborting() or idle(), None)
+    if handle.pending_error is None and not aborting():
+        handle.lookout.compare_last_calls()
     if aborting():
         return False
     if handle.pending_error is None and (failure := status()) != Result.Success:
@@ -170,6 +177,7 @@ def _fit_to_destroy(handle: CommHandle) -> bool:
 
 def _destroy(handle: CommHandle) -> None:
     handle.teardown.destroying = True
+    handle.seating.leave(Fate.DESTROYED)
     for release in list(handle.resources.values()):
         with suppress(NCCLError):
             release(handle.ptr)
@@ -178,6 +186,7 @@ def _destroy(handle: CommHandle) -> None:
 
 def _abort(handle: CommHandle) -> None:
     handle.move(State.ABORTING)
+    handle.seating.leave(Fate.ABORTED)
     on_gpu = _backend.get().on_gpu
     if handle.held and not (on_gpu and _faults.ABORT_FREES_AT_ONCE.applies(handle.device)):
         # An abort inside a group stops the communicator at once, and frees it at the group's end.

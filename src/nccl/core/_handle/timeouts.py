@@ -7,7 +7,9 @@ There are five kinds of wait, and `Timekeeper` has a method for each:
   communicator is non-blocking and the call has returned already;
 - the program's own wait, as in `synchronize`: `wait`;
 - `destroy`: `await_destruction`;
-- work on a GPU that nobody is waiting for: `tick`, which the watchdog calls.
+- work on a GPU that nobody is waiting for: `tick` and `tick_replay`, which the watchdog calls.
+
+A rank that differs or has died needs no timeout, but what follows is the same: see `fail`.
 
 An abort lets a stuck kernel end as if it had done its work. So a timeout is first only noted, as
 the handle's pending error, and the abort comes when that error is raised in the program.
@@ -27,14 +29,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast
 
-from nccl import bindings
-from nccl._errors import Closed, NCCLError, NcclInvalid, NCCLTimeoutError, WrongValue
+from nccl._errors import (
+    NCCLError,
+    NcclInvalid,
+    NCCLTimeoutError,
+    RanksDifferError,
+    WrongValue,
+)
 from nccl._waiting import Background, resolve_timeout, wait_until, warn
-from nccl.bindings import Result
-from nccl.bindings._internal import native, symbols
+from nccl.bindings._internal import native
 from nccl.core._diagnostics import dumping
+from nccl.core._engine.engine import LONGEST_RUN
 from nccl.core._engine.records import in_words
-from nccl.core._engine.states import INTERRUPTED, TIMED_OUT, State
+from nccl.core._engine.states import DIFFERED, INTERRUPTED, TIMED_OUT, State
 from nccl.core._handle import teardown
 
 if TYPE_CHECKING:
@@ -42,7 +49,7 @@ if TYPE_CHECKING:
 
 EXIT_STATUS = 124  # as of timeout(1)
 GRACE_AFTER_ABORT = 10.0
-_GRACE = 1.0  # for the program to make a call in which the error can be raised
+GRACE = 1.0  # for the program to make a call in which the error can be raised
 _FIRST_GRACE = 0.25  # before even a call that is blocked in the library is aborted
 _SLOW_DESTROY = 30.0
 
@@ -85,6 +92,10 @@ class Timekeeper:
         self.deadline: Deadline | None = None
         self._oldest, self._waited = 0, 0.0  # the oldest unfinished call, and for how long
         self._stalled_at = 0  # the call that the pending error is about
+        self._is_over: Callable[[], bool] = bool  # whether that has finished after all
+        self._untimed = 0  # the last call that was made with no timeout
+        self._was_timed = False
+        self._begun = 0  # at the last tick
         self._cause = ""  # the pending error, without what becomes of the communicator
         self._withdrawn: BaseException | None = None
 
@@ -102,6 +113,9 @@ class Timekeeper:
         handle, self.own_timeout = self._handle, seconds
         # The host backend reads NCCL4PY_TIMEOUT by itself.
         timed = self.timeout is not None if handle.device >= 0 else seconds is not None
+        if timed and not self._was_timed:
+            self._untimed = handle.begun
+        self._was_timed = timed
         handle.watch_calls(seconds or 0, timed)
 
     # The pending error.
@@ -137,39 +151,64 @@ class Timekeeper:
             self.record_failure(error)
         if isinstance(error, TimeoutError) and not (self.keeps and handle.state is State.STALLED):
             teardown.abort_briefly(handle, TIMED_OUT)
+        elif isinstance(error, RanksDifferError):  # some rank's kernel waits for ever
+            teardown.abort_briefly(handle, DIFFERED)
         return copy.copy(error)  # a traceback on the one that is kept would keep arrays alive
 
-    def _stall(self, error: BaseException) -> None:
-        self._handle.pending_error, self.reported = error, False
+    def note_difference(self) -> None:
+        """If a rank has found that the calls differ, make that the pending error."""
+        handle = self._handle
+        if handle.pending_error is None and (difference := handle.seat.page.difference):
+            self._cause = difference
+            self._stall(handle.locate(RanksDifferError(difference)))
+            handle.lookout.tell_other_machines()
+
+    def fail(self, error: BaseException, patience: float, is_over: Callable[[], bool]) -> None:
+        """For the watchdog: the handle's work will not finish, unless `is_over` comes true.
+
+        The program gets `patience` seconds in which to make a call that raises `error`.
+        """
+        handle = self._handle
+        if handle.pending_error is None:
+            self._cause, self._stalled_at = str(error), handle.lookout.stuck_call()
+            self._stall(error, is_over)
+        Background(lambda: self._enforce(handle, patience, patience)).start()
+
+    def _stall(self, error: BaseException, is_over: Callable[[], bool] = bool) -> None:
+        self._handle.pending_error, self.reported, self._is_over = error, False, is_over
         self._handle.move(State.STALLED)
 
     def _withdraw(self) -> bool:
         handle = self._handle
-        finished = handle.oldest_unfinished > self._stalled_at
-        if self.reported or not finished or not isinstance(handle.pending_error, TimeoutError):
+        if self.reported or handle.pending_error is None or not self._is_over():
             return False
         # Another thread may be reading it, so a reference stays.
         self._withdrawn, handle.pending_error = handle.pending_error, None
         return handle.move(State.IN_PROGRESS, [State.STALLED])
 
-    def _note_timeout(self, seconds: float | None, awaited: str) -> None:
+    def _note_timeout(self, seconds: float | None, awaited: str, replay: bool = False) -> None:
         """Make a timeout the pending error or, if the library has a failure, that."""
-        handle, status = self._handle, Result.Success
-        if handle.state is State.READY:
-            with suppress(Closed):
-                status = handle.holding(bindings.comm_get_async_error)
-        self._stalled_at = handle.oldest_unfinished
-        calls = handle.history(self._stalled_at)[:1]
-        if status in (Result.Success, Result.InProgress):
-            kept = self.keeps and handle.identified and not handle.in_library
-            awaited = f"{awaited} ({handle.title}{in_words(calls)})"
-            error = self._error(seconds, awaited, _LEFT_OPEN if kept else _ABORTED)
-            if calls and calls[0].peer is not None:
-                error.peer = calls[0].peer
-        else:
-            error = handle.locate(symbols.error(status, "this communicator's work"), calls)
+        handle, weak = self._handle, self._weak_handle
+        self._stalled_at = stalled_at = 0 if replay else handle.lookout.stuck_call()
+        calls = [] if replay else handle.history(stalled_at)[:1]
+        if error := handle.library_failure(calls):
             self._cause = str(error)
-        self._stall(error)
+            return self._stall(error)
+        kept = self.keeps and handle.identified and not handle.in_library
+        awaited = f"{awaited} ({handle.title}{in_words(calls)})"
+        error = self._error(seconds, awaited, _LEFT_OPEN if kept else _ABORTED)
+        if calls and calls[0].peer is not None:
+            error.peer = calls[0].peer
+        elif absent := handle.lookout.absent_ranks():
+            error.peer = absent[0]
+        for line in handle.lookout.explanation():
+            error.args, self._cause = (f"{error}\n{line}",), f"{self._cause}\n{line}"
+
+        def is_over() -> bool:
+            handle = cast("CommHandle", weak())
+            return not handle.seat.replaying if replay else handle.oldest_unfinished > stalled_at
+
+        self._stall(error, is_over)
 
     def _error(self, seconds: float | None, awaited: str, fate: str = _ABORTED) -> NCCLTimeoutError:
         handle = self._handle
@@ -263,36 +302,67 @@ class Timekeeper:
         if not handle.keep_watching():
             self._oldest = 0
             return False
+        if handle.has_skipped_events and handle.begun == self._begun:
+            handle.wants_end = True  # the burst is over, and its last calls have no event
+        self._begun = handle.begun
         unknown = handle.hidden_by_capture and handle.pending_work
-        paused = handle.held_by_open_group or self.reported or unknown
+        untimed = handle.begun == self._untimed
+        paused = handle.held_by_open_group or self.reported or unknown or untimed
         same_call = handle.oldest_unfinished == self._oldest
         self._waited = self._waited + passed if same_call and not paused else 0.0
         self._oldest = handle.oldest_unfinished
-        timed_elsewhere = handle.has_waiter or (handle.future and not handle.future.done)
-        with suppress(NcclInvalid, NCCLError):  # a bad NCCL4PY_TIMEOUT, or a handle just closed
-            seconds = self.timeout
-            late = seconds is not None and self._waited >= seconds
-            if seconds and late and handle.pending_error is None and not timed_elsewhere:
-                self._note_timeout(seconds, "a call to finish")
-                Background(lambda: self._enforce(handle, seconds)).start()
+        if (seconds := self._watchdogs_timeout()) and self._is_late(seconds):
+            self._time_out(seconds, "a call to finish")
         return True
 
-    def _enforce(self, handle: CommHandle, seconds: float) -> None:
+    def tick_replay(self, waited: float) -> None:
+        """A graph has been in one replay for so long."""
+        if (seconds := self._watchdogs_timeout()) and waited >= seconds:
+            self._time_out(seconds, "the replay of a graph to finish", replay=True)
+
+    def _watchdogs_timeout(self) -> float | None:
+        """The timeout, unless another clock is running or has run out."""
+        handle = self._handle
+        timed_elsewhere = handle.has_waiter or (handle.future and not handle.future.done)
+        with suppress(NcclInvalid):  # a bad NCCL4PY_TIMEOUT
+            return None if timed_elsewhere or handle.pending_error is not None else self.timeout
+        return None
+
+    def _is_late(self, seconds: float) -> bool:
+        handle = self._handle
+        if self._waited < seconds or not (handle.pending_work or handle.in_library):
+            return False
+        with suppress(IndexError):
+            if handle.pending_work[0].skipped_from and self._waited < LONGEST_RUN * seconds:
+                # One event stands for several calls, each of which may have been in time.
+                return any(seat.quiet >= seconds for seat in handle.seating.laggards())
+        return True
+
+    def _time_out(self, seconds: float, awaited: str, replay: bool = False) -> None:
+        handle, patience = self._handle, max(seconds, GRACE) if self.keeps else GRACE
+        with suppress(NcclInvalid, NCCLError):  # the handle has just been closed
+            self._note_timeout(seconds, awaited, replay)
+            Background(lambda: self._enforce(handle, seconds, patience)).start()
+
+    def _enforce(self, handle: CommHandle, waited: float, patience: float) -> None:
         """See that the program learns of the pending error, or else end the process."""
-        since = time.monotonic() - seconds
+        since, start = time.monotonic() - waited, time.monotonic()
 
         def settled() -> bool:
             self._withdraw()
             return self.reported or handle.closed or handle.pending_error is None
 
-        if wait_until(settled, _FIRST_GRACE):
+        def is_blocked() -> bool:
+            return handle.in_library and time.monotonic() - start > _FIRST_GRACE
+
+        wait_until(lambda: settled() or is_blocked(), _FIRST_GRACE + patience)
+        if settled():
             return
         if handle.in_library:  # the program is blocked in a call, which only an abort can end
-            handle.close(TIMED_OUT, abort=True)
+            timed_out = isinstance(handle.pending_error, TimeoutError)
+            handle.close(TIMED_OUT if timed_out else "was aborted when it failed", abort=True)
             if wait_until(lambda: self.reported, GRACE_AFTER_ABORT):
                 return
-        elif wait_until(settled, max(seconds, _GRACE) if self.keeps else _GRACE):
-            return
         elif Timekeeper._last_reported > since:
             # One lost rank stalls all its communicators. A program that has been told of it through
             # another may be recovering, and gets this error when it next uses this one.
@@ -303,11 +373,11 @@ class Timekeeper:
     def _end_process(self, error: BaseException) -> None:
         def report() -> None:
             self.record_failure(error)
+            more = ", or raise comm.timeout or NCCL4PY_TIMEOUT" * isinstance(error, TimeoutError)
             message = (
                 f"nccl4py: {type(error).__name__}: {self._cause.rstrip('.')}.\nThe program is in "
                 "no call that could raise this, and would go on with results that are not there, "
-                "so the process ends. Wait with comm.synchronize() to get an exception, or raise "
-                "comm.timeout or NCCL4PY_TIMEOUT.\n"
+                f"so the process ends. Wait with comm.synchronize() to get an exception{more}.\n"
             )
             os.write(2, message.encode(errors="replace"))
             faulthandler.dump_traceback(2)

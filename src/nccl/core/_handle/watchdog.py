@@ -1,7 +1,7 @@
-"""The thread that follows work on a GPU, and answers the signal that asks for a dump.
+"""The thread that follows work on a GPU and the other ranks, and answers the signal for a dump.
 
 For each handle that has work out, it polls the events that mark the ends of calls, and tells the
-handle's `Timekeeper` how much time has passed.
+handle's `Timekeeper` how much time has passed. Less often, it has every handle's `Lookout` look.
 """
 
 from __future__ import annotations
@@ -14,14 +14,17 @@ import time
 from contextlib import suppress
 
 from nccl import _backend, _settings
+from nccl._errors import NCCLBaseError
 from nccl._waiting import Background, Once, wait_until
 from nccl.core._diagnostics import dumping
 from nccl.core._engine import engine
-from nccl.core._handle.handle import CommHandle
+from nccl.core._handle import lookout
+from nccl.core._handle.handle import CommHandle, open_handles
 from nccl.core._handle.timeouts import GRACE_AFTER_ABORT
 
 _TICK = 0.02
-_SIGNAL_TICK = 0.1
+_SLOW_TICK = 0.1
+_BETWEEN_LOOKS = 0.2
 _LONGEST_TICK = 1.0  # a process that was stopped has not been waiting
 
 _thread = Once()
@@ -30,13 +33,15 @@ _answering = False
 
 
 def start_if_needed() -> None:
-    """See that the watchdog runs, if there is a GPU or a signal for it to watch."""
+    """See that the watchdog runs, and knows that there is a new handle."""
     global _signal
     if _signal is None and (number := _settings.dump_signal()):
         _signal = number
         engine.catch_signal(number)
-        engine.newly_watched.put(None)  # wakes it
-    if not _thread.claimed and (_signal or _backend.get().on_gpu):
+    if _backend.get().on_gpu:
+        lookout.count_interrupts()
+    engine.newly_watched.put(None)  # wakes it
+    if not _thread.claimed:
         Background(_watch).start(or_here=False)
 
 
@@ -44,10 +49,12 @@ def _watch() -> None:
     if not _thread.claim():
         return
     watched: set[CommHandle] = set()
-    poller = None
+    poller, looked, any_open = None, time.monotonic(), True
     while True:
-        _take_new_handles(watched)
+        any_open |= _take_new_handles(watched, idle=not (any_open or _signal))
         _answer_signal()
+        if (passed := time.monotonic() - looked) >= _BETWEEN_LOOKS:
+            looked, any_open = time.monotonic(), _look(min(passed, _LONGEST_TICK))
         if watched:
             before = time.monotonic()
             if poller is None or poller.done:
@@ -59,18 +66,33 @@ def _watch() -> None:
             watched = {handle for handle in watched if handle.timekeeper.tick(passed)}
 
 
-def _take_new_handles(watched: set[CommHandle]) -> None:
-    patience = 0 if watched else _SIGNAL_TICK if _signal else None
+def _take_new_handles(watched: set[CommHandle], idle: bool) -> bool:
+    """Pause until the next tick is due, or there is news. True if there was."""
+    patience, news = 0 if watched else None if idle else _SLOW_TICK, False
     with suppress(queue.Empty):
         while True:
             if (handle := engine.newly_watched.get(timeout=patience)) is not None:
                 watched.add(handle)
-            patience = 0
+            patience, news = 0, True
+    return news
+
+
+def _look(passed: float) -> bool:
+    """False if no handle is open."""
+    handles = open_handles()
+    for handle in handles:
+        with suppress(NCCLBaseError):  # it has just been closed
+            handle.lookout.look(passed)
+    return bool(handles)
 
 
 def _poll_events(handles: list[CommHandle]) -> None:
     for handle in handles:
         _backend.get().select(handle.device)
+        if handle.wants_end:
+            with suppress(NCCLBaseError):
+                handle.holding(lambda _, handle=handle: handle.record_end())
+            handle.wants_end = False
         if released := handle.poll_events():
             # An array's finalizer may free GPU memory, which waits for every kernel.
             Background(functools.partial(_let_go, handle.device, released)).start()

@@ -30,6 +30,7 @@ class Workarounds:
         stack = _faults.stack_on(device)
         self.device, self.nranks, self._gpu = device, nranks, stack.gpu if stack else ""
         self._faults = has = {fault for fault in _faults.TABLE if stack and fault.affects(stack)}
+        self.may_return_early = may_return_early
         #: `take_stream` must precede each call on another stream than the last.
         self.follows_streams = _faults.LAST_STREAM_REUSED in has
         self.take_stream = own_stream.UsedStreams().take

@@ -5,18 +5,23 @@ from __future__ import annotations
 import collections
 import graphlib
 from collections.abc import Iterable
+from dataclasses import replace
 
-from nccl._cli.explain import waits
-from nccl._cli.explain.reading import Communicator, Job, Member, Process
-from nccl._cli.explain.waits import Wait
 from nccl._wording import name_ranks
+from nccl.core._diagnostics.explain import waits
+from nccl.core._diagnostics.explain.reading import Communicator, Job, Member, Process
+from nccl.core._diagnostics.explain.waits import Wait
 
 _MOST_LINES = 6
 _MOST_CLAUSES = 4
+_SECONDS_TO_GO_ON = 0.5  # one cause can fail several communicators within this
 
 
-def explain(job: Job) -> list[str]:
-    """A few lines, the cause first. There are none if nobody waits and nothing differs."""
+def explain(job: Job, live: bool = False) -> list[str]:
+    """A few lines, the cause first. There are none if nobody waits and nothing differs.
+
+    With `live`, the job is only what one machine can see, so a wait for nobody in it is left out.
+    """
     lines: list[str] = []
     found: list[Wait] = []
     for communicator in job.communicators.values():
@@ -25,6 +30,11 @@ def explain(job: Job) -> list[str]:
         else:
             found += filter(None, [waits.collective_wait(communicator)])
             found += waits.other_waits(communicator)
+    found = [wait for wait in found if wait.is_stuck()]
+    if live:
+        found = [replace(wait, without_dump=[]) for wait in found if wait.absent or wait.gone]
+    earlier = _got_over(found)
+    found = [wait for wait in found if wait not in earlier]
 
     held: dict[Process, Wait] = {}
     for wait in reversed(found):
@@ -46,9 +56,26 @@ def explain(job: Job) -> list[str]:
         key=lambda w: (w not in in_circle, bool(causes[w]), not (w.absent or w.without_dump))
     )
     lines += [_describe(wait, held) for wait in found[:_MOST_LINES]]
+    lines += [f"Earlier, {_describe(wait, {})}" for wait in list(earlier)[:_MOST_LINES]]
     if more := len(lines[_MOST_LINES:]) + len(found[_MOST_LINES:]):
         lines[_MOST_LINES:] = [f"There are {more:,} more such findings."]
     return lines
+
+
+def _got_over(found: list[Wait]) -> dict[Wait, None]:
+    """The waits that ended in errors, after which the same processes came to wait elsewhere."""
+    latest: dict[Process, float] = collections.defaultdict(float)
+    for wait in found:
+        for member, _ in wait.waiting:
+            latest[member.process] = max(latest[member.process], member.time)
+
+    def is_over(wait: Wait) -> bool:
+        failed = [member for member, _ in wait.waiting if member.error]
+        return bool(failed) and all(
+            latest[each.process] > each.time + _SECONDS_TO_GO_ON for each in failed
+        )
+
+    return dict.fromkeys(filter(is_over, found))
 
 
 def _circle(causes: dict[Wait, list[Wait]]) -> list[Wait]:
@@ -59,18 +86,27 @@ def _circle(causes: dict[Wait, list[Wait]]) -> list[Wait]:
     return []
 
 
-def _clauses(said: Iterable[tuple[int, str]]) -> list[str]:
+def _name(communicator: Communicator, ranks: list[int]) -> str:
+    """The ranks, with the numbers that their labels and logs have if those are others."""
+    members = [communicator.members.get(rank) for rank in sorted(ranks)]
+    in_job = [each.job_rank for each in members if each and each.job_rank is not None]
+    if len(in_job) < len(ranks) or in_job == sorted(ranks):
+        return name_ranks(ranks)
+    return f"{name_ranks(ranks)} (job {name_ranks(set(in_job))})"
+
+
+def _clauses(communicator: Communicator, said: Iterable[tuple[int, str]]) -> list[str]:
     """Each thing said of ranks, the commonest first. In "wait{s}", the s is for a single rank."""
     ranks_of = collections.defaultdict(list)
     for rank, words in said:
         ranks_of[words].append(rank)
     groups = sorted(ranks_of.items(), key=lambda group: (-len(group[1]), min(group[1])))
     clauses = [
-        f"{name_ranks(ranks)} {words.replace('{s}', 's' * (len(ranks) == 1), 1)}"
+        f"{_name(communicator, ranks)} {words.replace('{s}', 's' * (len(ranks) == 1), 1)}"
         for words, ranks in groups[:_MOST_CLAUSES]
     ]
     if rest := [rank for _, ranks in groups[_MOST_CLAUSES:] for rank in ranks]:
-        clauses.append(f"others: {name_ranks(rest)}")
+        clauses.append(f"others: {_name(communicator, rest)}")
     return clauses
 
 
@@ -86,7 +122,7 @@ def _difference(communicator: Communicator) -> str | None:
     members = communicator.members.values()
     if number := waits.first_difference(communicator):
         calls = [(each.rank, call) for each in members if (call := each.collective(number))]
-        sides = _clauses((rank, f"call{{s}} {call}") for rank, call in calls)
+        sides = _clauses(communicator, ((rank, f"call{{s}} {call}") for rank, call in calls))
         return f"{_place(communicator, number)}: the ranks differ: {'; '.join(sides)}."
     # The check compares more than a history holds.
     refusal = next((each.error for each in members if each.error.startswith("RanksDiffer")), None)
@@ -94,13 +130,16 @@ def _difference(communicator: Communicator) -> str | None:
 
 
 def _describe(wait: Wait, held: dict[Process, Wait]) -> str:
-    clauses = _clauses((member.rank, f"wait{{s}} in {call}") for member, call in wait.waiting)
-    clauses += _clauses((member.rank, _whereabouts(member, wait, held)) for member in wait.absent)
-    if len(wait.absent) == 1:
-        clauses[-1] += " (pid {1} on {0})".format(*wait.absent[0].process)
+    missing = wait.absent + wait.gone
+    said = [(member.rank, f"wait{{s}} in {call}") for member, call in wait.waiting]
+    clauses = _clauses(wait.communicator, said)
+    said = [(member.rank, _whereabouts(member, wait, held)) for member in missing]
+    clauses += _clauses(wait.communicator, said)
+    if len(missing) == 1:
+        clauses[-1] += " (pid {1} on {0})".format(*missing[0].process)
     if wait.without_dump:
-        clauses += _clauses((rank, _last_sign(rank, wait)) for rank in wait.without_dump)
-    elif not wait.absent:
+        clauses.append(f"{name_ranks(wait.without_dump)} left no dump")
+    elif not missing:
         failed = [member for member, _ in wait.waiting if member.error]
         clauses.append("no rank is missing")
         # A timeout is a cause, and may say who was late. Most other errors are echoes.
@@ -110,26 +149,21 @@ def _describe(wait: Wait, held: dict[Process, Wait]) -> str:
     return f"{_place(wait.communicator, wait.number)}: {'; '.join(clauses)}."
 
 
-def _last_sign(rank: int, wait: Wait) -> str:
-    begun = wait.communicator.counters.get(rank)
-    if begun is None or wait.number is None:
-        return "left no dump"
-    if begun >= wait.number:
-        return f"left no dump, and stopped in or after call {begun:,}"
-    return f"left no dump, and {f'stopped after call {begun:,}' if begun else 'made no collective'}"
-
-
 def _whereabouts(member: Member, wait: Wait, held: dict[Process, Wait]) -> str:
     if member.held_in:
         return f"got no further than call {member.held_in.collective:,}"
-    if other := held.get(member.process):
+    if (other := held.get(member.process)) and not member.fate:
         kind = other.waiting[0][1].kind
         return f"wait{{s}} instead in {kind}, {_place(other.communicator, other.number)}"
     if wait.number is None:
-        words = "did not make the matching call"
+        words = f"{member.fate} without making" if member.fate else "did not make"
+        words += " the matching call"
     elif member.begun:
-        where = member.last and member.last.where
-        words = f"stopped after call {member.begun:,}{f' at {where}' * bool(where)}"
+        where, when = member.last and member.last.where, "in or " * (member.begun >= wait.number)
+        words = f"{member.fate or 'stopped'} {when}after call {member.begun:,}"
+        words += f" at {where}" * bool(where)
     else:
-        words = "made no collective"
+        words = f"{member.fate} before any collective" if member.fate else "made no collective"
+    if wait.number is not None and not member.counted:
+        words += ", not counting graphs and calls through its ptr"
     return f"{words}, with {_first_line(member.error)}" if member.error else words

@@ -6,10 +6,13 @@ import collections
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nccl._cli.explain.reading import HELD, Communicator, Member, partial_record
-from nccl.core._engine.records import CallRecord
+from nccl.core._diagnostics.explain.reading import HELD, Communicator, Member
+from nccl.core._engine.records import CallRecord, partial_record
 
 _PARTNERS = {"send": "recv", "recv": "send"}
+_PARTNERS |= {f"{kind}_object": f"{other}_object" for kind, other in _PARTNERS.items()}
+# In a healthy job, ranks are a few calls apart at any moment, but not for this many seconds.
+_STUCK_SECONDS = 2
 # On a GPU, a rank can queue more calls behind the one that is stuck than its history holds.
 _FORGOTTEN = partial_record(kind="a call that its history has lost")
 
@@ -24,10 +27,27 @@ class Wait:
     absent: list[Member]
     without_dump: list[int]
 
+    def is_stuck(self) -> bool:
+        """Whether this is more than the snapshot of a job that is getting on."""
+        involved = [member for member, _ in self.waiting] + self.absent + self.gone
+        return any(
+            each.error or each.fate or each.quiet is None or each.quiet >= _STUCK_SECONDS
+            for each in involved
+        )
+
+    @property
+    def gone(self) -> list[Member]:
+        """Ranks that began their part of a collective, and may not have lived to finish it."""
+        number, members = self.number, self.communicator.members.values()
+        if number is None or self.absent:
+            return []
+        return [each for each in members if each.fate and each.finished < number <= each.begun]
+
 
 def first_difference(communicator: Communicator) -> int | None:
     """The number of the first collective that two ranks made differently."""
-    histories = {id(each.signatures): each.signatures for each in communicator.members.values()}
+    counted = [each for each in communicator.members.values() if each.counted]
+    histories = {id(each.signatures): each.signatures for each in counted}
     forms = collections.Counter(form[0] for form in set().union(*histories.values()) if form[1:])
     return min((number for number, count in forms.items() if count > 1), default=None)
 
@@ -40,20 +60,20 @@ def collective_wait(communicator: Communicator) -> Wait | None:
     """The first collective that cannot end."""
     members, without_dump = communicator.members.values(), _without_dump(communicator)
     furthest = max((each.begun for each in members), default=0)
-    ends = [*communicator.counters.values(), *(each.begun for each in members if not each.held_in)]
-    numbers = [begun + 1 for begun in ends if begun < furthest]
-    if len(without_dump) > len(communicator.counters) or not numbers:
+    numbers = [each.begun + 1 for each in members if not each.held_in and each.begun < furthest]
+    if without_dump or not numbers:
         # A rank can fail in a call that others have finished, when it hears of a later failure.
         met = max((each.met for each in members), default=0)
         held = [each.held_in.collective or 0 for each in members if each.held_in]
         numbers += [number for number in held if number > met] or held
-    if not numbers and without_dump:
+    if not numbers and (without_dump or any(each.fate for each in members)):
         numbers = [furthest]
     number = min(numbers, default=0)
     waiting = [
         (each, each.collective(number) or _FORGOTTEN)
         for each in members
         if each.begun >= number > each.finished and each.last and each.last.progress != "captured"
+        if not each.fate
     ]
     # Some calls let a rank run ahead, so that it is held up only in a later one.
     waiting = waiting or [(each, each.held_in) for each in members if each.held_in]
@@ -85,7 +105,7 @@ def other_waits(communicator: Communicator) -> Iterator[Wait]:
 
 
 def _is_matched(member: Member, call: CallRecord, partner: Member) -> bool:
-    counterpart = _PARTNERS[call.kind], member.rank
-    if member.totals is not None and partner.totals is not None:
-        return partner.totals[counterpart] >= member.totals[call.kind, call.peer]
-    return counterpart in partner.others or call.progress not in HELD
+    own, theirs = member.transfers_with(partner.rank), partner.transfers_with(member.rank)
+    if own and theirs:
+        return theirs[1] >= own[0] if call.kind.startswith("send") else theirs[0] >= own[1]
+    return (_PARTNERS[call.kind], member.rank) in partner.others or call.progress not in HELD

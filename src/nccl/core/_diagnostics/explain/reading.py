@@ -1,17 +1,16 @@
-"""Reducing each dump, as it is read, to the little that an explanation needs."""
+"""Reducing what is known of each rank to the little that an explanation needs."""
 
 from __future__ import annotations
 
 import collections
 import functools
 import operator
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from nccl import _dumps
-from nccl._errors import NcclInvalid
-from nccl.core._engine.records import CallRecord
+from nccl.core._engine.records import CallRecord, partial_record
 
 #: A collective's number, and what all ranks must agree on.
 Signature = tuple[Any, ...]
@@ -25,11 +24,17 @@ _MOST_RANKS = 2**20
 # Which fields of a call are numbers. The others are text.
 _NUMBERS = ("sequence", "collective", "count", "root", "peer")
 
+#: By its state, what became of a rank that tells nothing of itself any more.
+FATES = {
+    "died": "died",
+    "exited": "exited",
+    "destroyed": "destroyed its communicator",
+    "aborted": "aborted its communicator",
+    _dumps.TALLIED: "left no dump, and stopped",
+}
+WRAPPED = "wrapped"
+
 Process = tuple[str, int]
-
-
-def partial_record(**known: Any) -> CallRecord:
-    return CallRecord._make(map(known.get, CallRecord._fields))
 
 
 @dataclass
@@ -39,7 +44,12 @@ class Member:
     process: Process
     time: float
     rank: int
+    job_rank: int | None
+    own: bool
+    fate: str | None
     error: str
+    quiet: float | None
+    counted: bool
     begun: int  # collectives
     #: Of its last collectives. Ranks that agree share one tuple. That of a call which was refused,
     #: and after which the rank went on, is its number alone.
@@ -52,8 +62,13 @@ class Member:
     met: int
     #: The last unfinished call of each kind and peer, among those that are not collectives.
     others: dict[tuple[str, int | None], CallRecord]
-    #: How many such calls it has ever made, if the history goes back that far.
-    totals: collections.Counter[tuple[str, int | None]] | None
+    #: By peer, how many sends and receives it has begun, if that is known.
+    transfers: dict[int, tuple[int, int]] | None
+
+    def transfers_with(self, peer: int) -> tuple[int, int] | None:
+        if self.transfers is None or not self.counted:
+            return None
+        return self.transfers.get(peer, (0, 0) if self.own else None)
 
     def collective(self, number: int) -> CallRecord | None:
         for known in (self.held_in, self.last):  # These have the program's line too.
@@ -70,37 +85,61 @@ class Communicator:
     name: str
     nranks: int
     members: dict[int, Member] = field(default_factory=dict)
-    #: For ranks that left no dump, how many collectives they had begun, where that is known.
-    counters: dict[int, int] = field(default_factory=dict)
+
+    def add(self, member: Member) -> None:
+        """Keep the better of two accounts of a rank."""
+        known = self.members.setdefault(member.rank, member)
+        if known.own == member.own:
+            better = max(known, member, key=lambda each: each.time)
+        else:
+            own, seen = (known, member) if known.own else (member, known)
+            # A dump of a failure says more than that the rank went on, perhaps to clean up.
+            better = seen if seen.begun > own.begun and not own.error else own
+        self.members[member.rank] = better
 
 
 @dataclass
 class Job:
     communicators: dict[str, Communicator] = field(default_factory=dict)
     times: list[float] = field(default_factory=list)
-    complaints: list[str] = field(default_factory=list)
+    #: For an id that only some ranks of a grown communicator have, the one that the others have.
+    aliases: dict[str, str] = field(default_factory=dict)
+    #: Wrapped communicators that are known to be several, since two processes have one rank.
+    mixed: dict[str, list[Member]] = field(default_factory=dict)
 
 
-def read_folder(folder: str, since: float = 0) -> Job:
-    try:
-        names = sorted(os.listdir(folder))
-    except OSError as error:
-        raise NcclInvalid(f"{folder} must be a folder of dumps: {error.strerror}") from None
-    job = Job()
-    for name in names:
-        path = os.path.join(folder, name)
-        try:
-            if name.endswith(".partial"):
-                raise _dumps.UnreadableDump(f"{path} is cut off: its rank ended as it wrote.")
-            if not (name.endswith(_dumps.SUFFIX) and os.path.isfile(path)):
-                raise _dumps.UnreadableDump(f"{path} is not a dump, and is passed over.")
-            if (dump := _dumps.read(path))["time"] >= since:
-                _add(job, dump)
-        except (_dumps.UnreadableDump, OSError) as error:
-            job.complaints.append(str(error))
-        except (LookupError, TypeError, ValueError, RecursionError):
-            job.complaints.append(f"{path} is damaged: copy it again.")
-    return job
+def add(
+    job: Job, entries: list[_dumps.Communicator], fields: Sequence[str] = CallRecord._fields
+) -> None:
+    """Add all of the entries or, if one is impossible, raise and add none."""
+    # One whose rank is not known yet shows as a call of its parent's.
+    entries = [each for each in entries if 0 <= each["rank"] < each["nranks"]]
+    for entry, member in [(each, _member(each, list(fields))) for each in entries]:
+        comm_id = str(entry["id"])
+        new = Communicator(str(entry["name"]), entry["nranks"])
+        communicator = job.communicators.setdefault(comm_id, new)
+        if entry["alias"]:
+            job.aliases[str(entry["alias"])] = comm_id
+        rival = communicator.members.get(member.rank, member)
+        if comm_id.startswith(WRAPPED) and rival.process != member.process:
+            job.mixed.setdefault(comm_id, []).append(member)
+        else:
+            communicator.add(member)
+
+
+def settle_ids(job: Job) -> None:
+    """Join what is one communicator under two ids, and part what is several under one."""
+    for alias, comm_id in sorted(job.aliases.items(), key=lambda pair: -len(pair[0])):
+        for other in [each for each in job.communicators if f"{each}/".startswith(f"{alias}/")]:
+            part = job.communicators.pop(other)
+            whole = job.communicators.setdefault(comm_id + other.removeprefix(alias), part)
+            for member in list(part.members.values()):
+                whole.add(member)
+    for comm_id, rivals in job.mixed.items():
+        mixed = job.communicators.pop(comm_id)
+        for member in [*mixed.members.values(), *rivals]:
+            alone = Communicator(mixed.name, mixed.nranks, {member.rank: member})
+            job.communicators[f"{comm_id} in {member.process}"] = alone
 
 
 def separate(job: Job) -> list[Job]:
@@ -130,55 +169,36 @@ def lost_a_peer(job: Job) -> set[int]:
     errors = collections.defaultdict(list)
     for communicator in job.communicators.values():
         for member in communicator.members.values():
-            if member.error:
+            if member.own and member.error:
                 errors[member.process[1]].append(member.error.partition(":")[0])
     return {pid for pid, kinds in errors.items() if set(kinds) <= {"NCCLError", "PeerFailure"}}
 
 
-def add_counters(job: Job, folder: str) -> list[_dumps.Dump]:
-    """Add what counters say of the job's communicators beyond its dumps, and return that."""
-    news = collections.defaultdict(list)
-    for pid, entry in _dumps.read_counters(folder):
-        if communicator := job.communicators.get(entry["id"]):
-            member = communicator.members.get(entry["rank"])
-            # A dump of a failure says more than that the rank went on, perhaps to clean up.
-            if not member or (member.begun < entry["collectives"] and not member.error):
-                news[pid].append(entry)
-    dumps = [_dumps.make(_dumps.COUNTER, pid, [*CallRecord._fields], news[pid]) for pid in news]
-    for dump in dumps:
-        _add(job, dump)
-    return dumps
-
-
-def _add(job: Job, dump: _dumps.Dump) -> None:
-    if not 0 <= dump["time"] < 2**35:  # no date could be made of it
+def _member(entry: _dumps.Communicator, fields: list[str]) -> Member:
+    index, job_rank, quiet = operator.index, entry["job_rank"], entry["quiet"]
+    # No date could be made of a later time.
+    if index(entry["nranks"]) > _MOST_RANKS or not 0 <= entry["time"] < 2**35:
         raise ValueError
-    # One whose rank is not known yet shows as a call of its parent's.
-    entries = [each for each in dump["communicators"] if 0 <= each["rank"] < each["nranks"]]
-    for entry, member in [(each, _member(dump, each)) for each in entries]:
-        new = Communicator(str(entry["name"]), operator.index(entry["nranks"]))
-        if new.nranks > _MOST_RANKS:
-            raise ValueError
-        communicator, rank = job.communicators.setdefault(str(entry["id"]), new), member.rank
-        members = communicator.members
-        if dump["reason"] == _dumps.COUNTER:
-            communicator.counters[rank] = member.begun
-        elif rank not in members or members[rank].time < member.time:
-            members[rank] = member
-        if rank in members and rank in communicator.counters:
-            del members[rank]  # It went on after that dump.
-    job.times.append(float(dump["time"]))
-
-
-def _member(dump: _dumps.Dump, entry: _dumps.Communicator) -> Member:
-    return Member(
-        process=(str(dump["host"]), operator.index(dump["pid"])),
-        time=float(dump["time"]),
-        rank=operator.index(entry["rank"]),
+    transfers = entry["transfers"]
+    member = Member(
+        process=(str(entry["host"]), index(entry["pid"])),
+        time=float(entry["time"]),
+        rank=index(entry["rank"]),
+        job_rank=None if job_rank is None else index(job_rank),
+        own=bool(entry["own"]),
+        fate=None if entry["own"] else FATES.get(entry["state"]),
         error=str(entry["error"]),
-        begun=operator.index(entry["collectives"]),
-        **_summary(dump["fields"], entry["calls"]),
+        quiet=None if quiet is None else float(quiet),
+        counted=bool(entry["counted"]),
+        begun=index(entry["collectives"]),
+        transfers=None
+        if transfers is None
+        else {peer: (index(sent), index(received)) for peer, sent, received in transfers},
+        **_summary(fields, entry["calls"]),
     )
+    if member.fate:  # it waits no longer
+        member.held_in, member.others = None, {}
+    return member
 
 
 @functools.lru_cache(256)
@@ -216,7 +236,6 @@ def _summary(fields: list[str], calls: list[list[Any]]) -> dict[str, Any]:
         else signature(call)
         for call in collectives
     )
-    complete = not calls or columns("sequence")(calls[0]) == 1
     return dict(
         signatures=_one_copy(signatures),
         last=CallRecord(*whole(collectives[-1])) if collectives else None,
@@ -228,5 +247,4 @@ def _summary(fields: list[str], calls: list[list[Any]]) -> dict[str, Any]:
             for key, call in dict(zip(map(kind_and_peer, others), others, strict=True)).items()
             if progress(call) in (*HELD, "queued")
         },
-        totals=collections.Counter(map(kind_and_peer, others)) if complete else None,
     )

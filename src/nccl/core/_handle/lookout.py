@@ -1,0 +1,255 @@
+"""Watching, with no timeout, what a handle's other ranks are doing. The watchdog does the looking.
+
+A rank that differs or has died is an error for those who wait for it. Any other long wait is only
+explained, once.
+"""
+
+from __future__ import annotations
+
+import math
+import signal
+import threading
+import time
+import weakref
+from contextlib import suppress
+from typing import TYPE_CHECKING, cast
+
+from nccl import _waiting
+from nccl._errors import REMOTE_ERROR, NCCLError, RanksDiffer
+from nccl._wording import name_ranks, printable
+from nccl.core._diagnostics import snapshots
+from nccl.core._diagnostics.explain.reading import FATES
+from nccl.core._diagnostics.seating import Fate
+from nccl.core._engine import engine
+from nccl.core._engine.records import About, in_words
+from nccl.core._engine.states import INTERRUPTED, State
+from nccl.core._handle.timeouts import GRACE
+
+if TYPE_CHECKING:
+    from nccl.core._diagnostics.heartbeats import Link
+    from nccl.core._handle.handle import CommHandle
+
+# Calls leave no event, so the GPU must be asked whether they have finished. That waits until it
+# matters: until a sixth of the time to a notice has passed, or something is wrong.
+_PART_BEFORE_ASKING = 6
+_ANSWER_SECONDS = 0.5
+
+
+def count_interrupts() -> None:
+    """Have the engine see Ctrl-C, unless the program has a use of its own for it."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        engine.count_interrupts()
+
+
+class Lookout:
+    def __init__(self, handle: CommHandle, parent: Lookout | None) -> None:
+        self._weak_handle = weakref.ref(handle)
+        self.link: Link | None = parent.link if parent else None
+        self._awaited: object = None  # changes whenever the wait gets anywhere
+        self._waited = self._in_replay = 0.0
+        self._asked_about, self._since_asking = 0, 0.0  # the last call at that time
+        self._has_failed = self._has_spoken = False
+        self._interrupted = 0
+
+    @property
+    def _handle(self) -> CommHandle:
+        return cast("CommHandle", self._weak_handle())
+
+    # Other machines.
+
+    def link_to_other_machines(self, unique_id: bytes) -> None:
+        from nccl.core._diagnostics.heartbeats import Link  # it needs the launchers
+
+        with suppress(OSError, ValueError):  # `barrier` and the object calls still compare
+            self.link = Link(self._handle.id, self._handle.rank, unique_id)
+
+    def _needed_link(self) -> Link | None:
+        handle = self._handle
+        return self.link if handle.identified and not handle.has_all_ranks_on_page else None
+
+    def tell_other_machines(self) -> None:
+        if link := self._needed_link():
+            link.beat(self._handle)
+
+    def compare_last_calls(self) -> None:
+        if link := self._needed_link():
+            link.last_beat(self._handle)
+            self._handle.timekeeper.note_difference()
+
+    def close(self) -> None:
+        if link := self.link:
+            self.link = None
+            link.forget(self._handle)
+
+    # What the others are doing.
+
+    def absent_ranks(self) -> list[int]:
+        return [About.parse(seat.about).rank for seat in self._handle.seating.laggards()]
+
+    def stuck_call(self) -> int:
+        """The number of the call to blame for a wait."""
+        handle = self._handle
+        oldest = handle.oldest_unfinished
+        with suppress(IndexError):
+            work = handle.pending_work[0]
+            call = handle.seating.first_call_without(handle.seating.laggards()[0])
+            if call and handle.finished < call.sequence <= work.last:
+                return call.sequence
+        return oldest
+
+    def explanation(self) -> list[str]:
+        handle, link = self._handle, self._needed_link()
+        if not handle.identified:
+            return []
+        return list(map(printable, snapshots.explain(handle, link.slowest(handle) if link else [])))
+
+    # Looking.
+
+    def look(self, passed: float) -> None:
+        handle = self._handle
+        if not handle.identified or handle.state >= State.ABORTING:
+            return
+        handle.seat.page.note_time()
+        if handle.has_skipped_events:
+            handle.ask_for_end()
+        if not handle.closed:
+            self.tell_other_machines()
+        if handle.replays:
+            handle.seat.replaying = handle.replays.is_in_same_replay()
+            self._in_replay = self._in_replay + passed if handle.seat.replaying else 0.0
+            handle.timekeeper.tick_replay(self._in_replay)
+        if handle.in_library and handle.device >= 0:
+            self._answer_interrupt()
+        if self._waits_for_nothing():
+            self._awaited = None
+        else:
+            self._follow_wait(passed)
+
+    def _answer_interrupt(self) -> None:
+        """Python raises KeyboardInterrupt only when the main thread's call has returned."""
+        handle = self._handle
+        count_interrupts()  # the program may have put its handler back since
+        if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            return
+        blocked = handle.caller == threading.main_thread().ident and not handle.held_by_open_group
+        if blocked and handle.was_interrupted:
+            if self._interrupted == handle.begun:  # a call that is only slow has had its chance
+                handle.flag_failed(handle.begun, handle.begun)
+                handle.close(INTERRUPTED, abort=True)
+            self._interrupted = handle.begun
+
+    def _waits_for_nothing(self) -> bool:
+        handle = self._handle
+        if handle.timekeeper.reported or handle.was_cut_short or handle.held_by_open_group:
+            return True
+        if handle.in_library:  # a shrink is the way out of a wait
+            return any(call.kind == "shrink" for call in handle.history(handle.begun))
+        on_gpu = handle.device >= 0 and handle.nranks > 1
+        return not (on_gpu and (handle.launched > handle.finished or handle.seat.replaying))
+
+    def _follow_wait(self, passed: float) -> None:
+        handle, patience = self._handle, _waiting.SECONDS_BEFORE_NOTICE
+        laggards = handle.seating.laggards()
+        awaited = [(s.number, s.turns, s.transfers_with(handle.seat)) for s in laggards[:1]]
+        awaited = awaited or handle.begun
+        if awaited != self._awaited or (self._asked_about and self._has_finished()):
+            self._awaited, self._waited, self._asked_about = awaited, 0.0, 0
+            self._has_failed = self._has_spoken = False
+        else:
+            self._waited += passed
+            self._since_asking += passed
+        if handle.seat.replaying:
+            self._waited = max(self._waited, self._in_replay)
+
+        gone = self._gone({seat.number for seat in laggards}, self._waited >= patience)
+        if not self._asked_about:
+            if (
+                gone
+                or handle.seat.page.difference
+                or self._waited >= patience / _PART_BEFORE_ASKING
+            ):
+                self._asked_about, self._since_asking = handle.begun, 0.0
+                handle.ask_for_end()
+        elif self._since_asking >= _ANSWER_SECONDS and not handle.hidden_by_capture:
+            self._has_failed = self._has_failed or self._fail(gone)
+            if self._waited >= patience and not (self._has_spoken or handle.pending_error):
+                self._has_spoken = True
+                _waiting.Background(self._speak).start()  # a full pipe must not keep the watchdog
+
+    def _gone(self, laggards: set[int], at_length: bool) -> list[tuple[About, Fate]]:
+        """The neighbours that have left, and without which our calls cannot finish."""
+        seating = self._handle.seating
+        if self._handle.device < 0:  # the host backend notices that by itself
+            return []
+        fates = [(seat, about, seating.fate_of(seat)) for seat, about in seating.neighbours()]
+        # One that made all our calls may have finished them too, and our GPU may be busy with
+        # other work. So that one is given time.
+        gone = [
+            (about, fate)
+            for seat, about, fate in fates
+            if (fate and seat.number in laggards)
+            or (at_length and fate in (Fate.DIED, Fate.ABORTED))
+        ]
+        return sorted(gone, key=lambda each: -each[1])  # a death is why others have left
+
+    def _fail(self, gone: list[tuple[About, Fate]]) -> bool:
+        """Fail the handle, whose work is stuck, if that will stay so."""
+        handle, timekeeper, asked_about = self._handle, self._handle.timekeeper, self._asked_about
+        timekeeper.note_difference()
+        if isinstance(handle.pending_error, RanksDiffer):
+            timekeeper.fail(handle.pending_error, GRACE, bool)
+            return True
+        if handle.pending_error is not None or handle.device < 0:
+            return False
+        calls = handle.history(self.stuck_call())[:1]
+        error = None if handle.in_library else handle.library_failure(calls)
+        for about, fate in gone[:1]:
+            who = f"rank {about.rank} (pid {about.pid}) {FATES[fate.name.lower()]}"
+            error = handle.locate(NCCLError(REMOTE_ERROR, f"A call cannot finish: {who}."), calls)
+            error.peer = about.rank
+        if error:
+            # Nothing wrong can be read meanwhile, so the program gets long to come and hear of it.
+            patience = min(handle.timeout or math.inf, _waiting.SECONDS_BEFORE_NOTICE)
+            weak = self._weak_handle
+            timekeeper.fail(
+                error, patience, lambda: cast("CommHandle", weak()).finished >= asked_about
+            )
+        return bool(error)
+
+    def _speak(self) -> None:
+        """Explain the wait, unless a neighbour has done so."""
+        handle = self._handle
+        # Ranks that wait for each other across communicators would all say the same.
+        stalled = [
+            each for each in snapshots.open_handles() if each is handle or _is_uneven(each.seat)
+        ]
+        first, *others = (each.seat.page for each in sorted(stalled, key=lambda each: each.id))
+        if not first.claim_stall():
+            time.sleep(_ANSWER_SECONDS)  # in which the rank that has it claims the others too
+            if not handle.seat.page.claim_stall():
+                return
+        for page in others:
+            page.claim_stall()
+        lines = self.explanation()
+        if not lines:
+            call = in_words(handle.history(self.stuck_call())[:1])
+            unseen = set(range(handle.nranks)) - {a.rank for _, a in handle.seating.neighbours()}
+            hint = "Look for two communicators that are used in different orders, or a slow GPU"
+            if unseen := unseen - {handle.rank}:
+                hint = f"{name_ranks(unseen)} cannot be seen from this machine".capitalize()
+            lines = [
+                printable(f"this is {handle.title}{call}. No rank is seen to be behind. {hint}.")
+            ]
+        _waiting.say(
+            "\n  ".join([f"still waiting after {self._waited:.0f} s: {lines[0]}", *lines[1:]])
+        )
+
+    def _has_finished(self) -> bool:
+        handle = self._handle
+        if handle.returned < self._asked_about or handle.seat.replaying:
+            return False
+        return handle.device < 0 or handle.finished >= min(self._asked_about, handle.launched)
+
+
+def _is_uneven(own: engine.Seat) -> bool:
+    return any(seat.turns != own.turns and seat.quiet > GRACE for seat in own.page.seats)
