@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,12 @@ import pytest
 from nccl import _dumps
 from nccl._cli import main
 from nccl.core import CallRecord
+from nccl.core._diagnostics import snapshots
+from nccl.core._engine.records import About
 from support.launchers import NCCL4PY, launch, require_modules, run, write_script
 from support.machine import on_gpu
+from support.ranks import rank_scripts
+from support.scripts import read_line
 
 pytestmark = pytest.mark.thread_unsafe(reason="captures output")
 
@@ -39,6 +44,7 @@ def entry(rank, nranks, calls, name="tp", error=""):
 
 
 def dump_text(pid, entries, time=1e9):
+    """In version 1 of the format, which every release must go on reading."""
     head = {"format": _dumps.FORMAT, "version": 1, "host": "node", "pid": pid, "time": time}
     rest = {"reason": "timeout", "fields": CallRecord._fields, "communicators": entries}
     return json.dumps(head | rest, separators=(",", ":"))
@@ -173,14 +179,14 @@ def test_one_line_says_what_happened(explain, histories, words):
         ),
     ],
 )
-def test_a_counter_places_a_rank_that_left_no_dump(explain, tmp_path, histories, words):
-    counter = _dumps.make(
-        _dumps.COUNTER, 7, CallRecord._fields, [entry(2, 3, []) | {"collectives": 4}]
-    )
-    _dumps.write(str(tmp_path), counter | {"time": 1e9})
+def test_the_launchers_count_in_version_1_places_a_rank_that_left_no_dump(
+    explain, tmp_path, histories, words
+):
+    text = dump_text(7, [entry(2, 3, []) | {"collectives": 4}])
+    (tmp_path / "nccl4py-node-7-tally.json").write_text(text.replace("timeout", "tally"))
     (line,) = explain(*histories)
     stopped = "in or after" if words.startswith("call 4") else "after"
-    assert re.match(f"{words}.*; rank 2 left no dump, and stopped {stopped} call 4.$", line)
+    assert re.match(rf"{words}.*; rank 2 left no dump, and stopped {stopped} call 4 ", line)
 
 
 def test_ranks_that_wait_for_each_other_across_communicators(explain):
@@ -218,7 +224,7 @@ GOOD = dump_text(1, [entry(0, 1, history(1))])
         ("a.json.12.partial", GOOD, "is cut off"),
         ("a.json", "[1]", "is not a dump"),
         ("notes\x1b.txt", "", r"notes\x1b.txt is not a dump"),
-        ("a.json", GOOD.replace('"version":1', '"version":2'), "has format version 2"),
+        ("a.json", GOOD.replace('"version":1', '"version":3'), "has format version 3"),
         ("a.json", GOOD.replace('"calls"', '"other"'), "is damaged"),
         ("a.json", GOOD.replace('"rank":0', '"rank":"0"'), "is damaged"),
     ],
@@ -337,7 +343,7 @@ def test_run_leaves_the_last_call_of_a_rank_that_ends_without_a_dump(tmp_path, e
     status = 137 if "kill" in end else 3
     done = launch(*run(2), "--grace", 20, script, env=variables, status=status)
     line = launch(*NCCL4PY, "explain", folder).stdout
-    assert line.endswith("; rank 1 left no dump, and stopped after call 1.\n")
+    assert re.search("; rank 1 (died|stopped) after call 1 ", line)
     assert line in done.stderr
 
 
@@ -357,18 +363,80 @@ def test_run_explains_a_failure_after_which_the_ranks_went_on(tmp_path):
     assert re.search("^nccl4py: call 1 .*the ranks differ", done.stderr, re.MULTILINE)
 
 
-@pytest.mark.host
-def test_counters_of_dropped_communicators_do_not_pile_up(tmp_path):
-    source = """
-        import gc, os
-        import nccl.core as nccl
+def seen(rank, nranks, calls, pid=None, name="tp", **more):
+    """An entry in the present version."""
+    about = About(f"id of {name}", name, rank, nranks, pid or 100 + rank)
+    begun = max((call.collective or 0 for call in calls), default=0)
+    known = {"own": True, "quiet": 60.0, "calls": calls}
+    return snapshots.bare(about, "node", begun) | known | more
 
-        for _ in range(100):
-            (comm := nccl.Communicator.init(1, 0, nccl.get_unique_id())).destroy()
-        gc.collect()
-        print(len(os.listdir(os.environ["_NCCL4PY_COUNTER_DIR"])))
-    """
-    assert 1 <= int(launch(*run(1), write_script(tmp_path, source)).stdout) < 10
+
+@pytest.fixture
+def explain_entries(tmp_path, capsys):
+    def explain(*entries):
+        _dumps.write(str(tmp_path), "signal", CallRecord._fields, entries)
+        assert main(["explain", str(tmp_path)]) == 0
+        return capsys.readouterr().out.splitlines()
+
+    return explain
+
+
+def test_ranks_are_named_as_the_job_knows_them(explain_entries):
+    (line,) = explain_entries(
+        seen(0, 2, history(5), job_rank=2), seen(1, 2, history(6, "failed"), job_rank=3)
+    )
+    assert re.search(r"rank 1 \(job rank 3\) waits .*; rank 0 \(job rank 2\) stopped after", line)
+
+
+@pytest.mark.parametrize(("quiet", "blames"), [(0.1, False), (60.0, True)])
+def test_the_snapshot_of_a_job_that_is_getting_on_blames_no_one(explain_entries, quiet, blames):
+    ahead, behind = history(9, "in library"), history(8)
+    (line,) = explain_entries(seen(0, 2, ahead, quiet=quiet), seen(1, 2, behind, quiet=quiet))
+    assert ("rank 1 stopped" in line) == blames != ("no rank is seen to wait" in line)
+
+
+def test_a_finished_recovery_does_not_hide_the_present_hang(explain_entries):
+    lost = {"error": "NCCLError: RemoteError", "time": time.time() - 600}
+    present, earlier = explain_entries(
+        *(seen(rank, 3, history(4, "failed"), name="old", **lost) for rank in (0, 1)),
+        seen(2, 3, history(3), name="old", own=False, state="died"),
+        seen(0, 2, history(90, "in library")),
+        seen(1, 2, history(89)),
+    )
+    assert re.match('call 90 on "tp": rank 0 waits .*; rank 1 stopped after call 89', present)
+    assert re.match('Earlier, call 4 on "old".*rank 2 died after call 3', earlier)
+
+
+def test_a_grown_communicator_is_one_under_either_of_its_ids(explain_entries):
+    (line,) = explain_entries(
+        seen(0, 3, history(2, "failed"), id="new", alias="old/grown.0"),
+        seen(1, 3, history(1), id="old/grown.0"),
+        seen(2, 3, history(2, "failed"), id="new"),
+    )
+    assert re.search("ranks 0, 2 wait .*; rank 1 stopped after call 1", line)
+
+
+def test_wrapped_communicators_of_one_size_are_not_taken_for_one(explain_entries):
+    wrapped = {"id": "wrapped-1-of-size-2", "counted": False}
+    lines = explain_entries(
+        seen(0, 2, history(9, "failed"), pid=1, **wrapped),
+        seen(0, 2, history(2), pid=2, **wrapped),
+        seen(1, 2, history(2), pid=3, **wrapped),
+    )
+    assert "rank 0 waits" in lines[-1] and "stopped" not in "".join(lines)
+
+
+@pytest.mark.host
+def test_a_killed_rank_is_placed_with_no_launcher(tmp_path):
+    join = "comm = nc.Communicator.init(nranks, rank, unique_id); assert_works(comm)\n"
+    sources = join + "input('joined\\n'); comm.barrier()", join + "input('joined\\n')"
+    with rank_scripts(*sources, env={"NCCL4PY_DUMP_DIR": tmp_path}) as (survivor, victim):
+        read_line(victim), read_line(survivor)
+        victim.kill()
+        victim.wait()
+        survivor.communicate("\n", timeout=60)
+    told = launch(*NCCL4PY, "explain", tmp_path).stdout
+    assert f"rank 0 waits in barrier; rank 1 died after call 1 (pid {victim.pid} " in told
 
 
 @pytest.mark.slow
@@ -376,6 +444,15 @@ def test_counters_of_dropped_communicators_do_not_pile_up(tmp_path):
 def test_some_seeded_trials():
     if on_gpu():
         require_modules("torch")
-    done = launch(sys.executable, Path(__file__).with_name("hang_trials.py"), "--trials", 3)
-    for outcome in ("1 ok: stalled", "1 ok: killed", "1 ok: differs", "3 ok: healthy"):
+    done = launch(
+        sys.executable,
+        Path(__file__).with_name("hang_trials.py"),
+        "--trials",
+        3,
+        "--raw",
+        2,
+        "--notice",
+        4,
+    )
+    for outcome in ("1 ok: stalled", "1 ok: killed", "1 ok: differs", "3 ok: healthy", "2 ok: raw"):
         assert outcome in done.stdout

@@ -327,8 +327,49 @@ int hipMemcpyAsync(void *dst, const void *src, size_t size, int kind, Object *st
     return OK;
 }
 
+/* The one graph that is being captured. Only its memsets are nodes, which a test can run. */
+typedef struct Node { char *dst; int value; size_t size; struct Node *follows; } Node;
+static Node nodes[256], *last_node;
+static int node_count, captures;
+
+__attribute__((weak)) /* The real RCCL is never told of a capture. */
+int hipStreamGetCaptureInfo_v2(Object *stream, int *capturing, uint64_t *id, void **graph,
+                               Node ***last, size_t *count) {
+    if (!(stream = find(stream, STREAM))) return result(BAD_HANDLE);
+    *capturing = stream->capturing;
+    if (id) *id = captures;
+    if (graph) *graph = stream->capturing ? nodes : NULL;
+    if (last && count) *last = &last_node, *count = stream->capturing && last_node;
+    return OK;
+}
+
+int hipStreamUpdateCaptureDependencies(Object *stream, Node **last, size_t count, unsigned replace) {
+    last_node = count ? *last : NULL;
+    return result(replace && count < 2 ? OK : INVALID_VALUE);
+}
+
+int hipGraphAddDependencies(void *graph, Node **earlier, Node **later, size_t count) {
+    (*later)->follows = *earlier;
+    return OK;
+}
+
+int hipGraphRemoveDependencies(void *graph, Node **earlier, Node **later, size_t count) {
+    return result((*later)->follows == *earlier ? INVALID_VALUE : OK); /* its only edge */
+}
+
+/* Runs a node, and gives the number of the one that it follows, or -1. */
+int standInRunNode(int number) {
+    memset(nodes[number].dst, nodes[number].value, nodes[number].size);
+    return nodes[number].follows ? nodes[number].follows - nodes : -1;
+}
+
 int hipMemsetAsync(char *dst, int value, size_t size, Object *stream) {
     if (!enqueue(stream)) return result(BAD_HANDLE);
+    if (stream && stream->capturing && node_count < 256) {
+        nodes[node_count] = (Node){dst, value, size, last_node};
+        last_node = &nodes[node_count++];
+        return OK;
+    }
     /* RCCL clears hundreds of megabytes that nothing here reads, so give the pages back instead. */
     size_t dropped = !value && !((uintptr_t)dst % PAGE) && memory_at(dst) ? size / PAGE * PAGE : 0;
     if (dropped && madvise(dst, dropped, MADV_DONTNEED)) dropped = 0;
@@ -383,7 +424,7 @@ int hipStreamGetDevice(Object *stream, int *device) {
 int hipStreamQuery(Object *stream) { return query(find(stream, STREAM)); }
 int hipStreamSynchronize(Object *stream) { return wait_for(find(stream, STREAM)); }
 
-/* Nothing is really captured: the work still happens at once. */
+/* Nothing but memsets is really captured: other work still happens at once. */
 int hipStreamIsCapturing(Object *stream, int *capturing) {
     if (!(stream = find(stream, STREAM))) return result(BAD_HANDLE);
     *capturing = stream->capturing;
@@ -454,7 +495,10 @@ int hipExtLaunchKernel(void *kernel, Dim3 grid, Dim3 block, void **arguments, si
 /* What tests use to steer and to look. */
 
 void standInSetStatus(Object *stream, int status) { find(stream, STREAM)->status = status; }
-void standInSetCapturing(Object *stream, int on) { find(stream, STREAM)->capturing = on; }
+void standInSetCapturing(Object *stream, int on) {
+    if ((find(stream, STREAM)->capturing = on)) node_count = 0, last_node = NULL, captures++;
+}
+
 int standInDeviceOf(Object *handle) { return handle->device; }
 int standInFlagsOf(Object *handle) { return handle->flags; }
 int standInPriorityOf(Object *handle) { return handle->priority; }

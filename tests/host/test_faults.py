@@ -171,7 +171,8 @@ def test_nothing_is_left_when_every_rank_is_killed():
     with rank_scripts(JOIN + IDLE, JOIN + IDLE) as processes:
         await_ready(processes)
         (lifeline,), shared = traces(processes[0].pid)
-    assert shared == ["/memfd:nccl4py (deleted)"]  # It has no name that could outlive the ranks.
+    # They have no name that could outlive the ranks.
+    assert sorted(shared) == ["/memfd:nccl4py (deleted)", "/memfd:nccl4py-page (deleted)"]
     with open("/proc/net/unix") as table:
         assert lifeline.startswith("@") and lifeline[:-1] not in table.read()
 
@@ -223,6 +224,7 @@ DISAGREEMENTS = {
 
 
 def message_of(call, comm):
+    assert comm.ptr  # Once that is lent, only the library compares the calls.
     with pytest.raises(NCCLError) as caught:
         call(comm)
     assert caught.value.status == Result.InvalidUsage
@@ -254,6 +256,7 @@ def test_a_receive_that_has_just_begun_to_wait_lets_no_other_send_go():
         for _ in range(30):
             with comm.split(0, comm.rank) as pair:
                 pair.barrier()
+                assert pair.ptr
                 call = pair.recv if pair.rank else pair.send
                 with pytest.raises(NCCLError, match="disagree"):
                     call(np.zeros(4 + pair.rank), 1 - pair.rank)

@@ -106,7 +106,8 @@ def socket_names(pid, listening=False):
     held = {os.path.realpath(path).rpartition("/")[2] for path in glob.glob(f"/proc/{pid}/fd/*")}
     with open("/proc/net/unix") as table:
         rows = [row for row in map(str.split, table) if f"socket:[{row[6]}]" in held]
-    return {row[7][1:] for row in rows if row[7:] and (row[3] == "00010000" or not listening)}
+    rows = [row for row in rows if row[7:] and "page" not in row[7]]  # Those are not the library's.
+    return {row[7][1:] for row in rows if row[3] == "00010000" or not listening}
 
 
 def test_another_user_cannot_learn_or_spend_an_id():
@@ -231,7 +232,7 @@ def test_shared_memory_is_bounded(nranks, most_mib):
         import nccl.core as nc
 
         def mapped():
-            spans = [row.split()[0] for row in open("/proc/self/maps") if "memfd:nccl4py" in row]
+            spans = [row.split()[0] for row in open("/proc/self/maps") if "memfd:nccl4py " in row]
             return sum(int(s.split("-")[1], 16) - int(s.split("-")[0], 16) for s in spans)
 
         comms = nc.Communicator.init_all(int(sys.argv[1]))

@@ -11,7 +11,7 @@ PATIENCE = 60
 def await_segment(process):
     """Until it has mapped a communicator's shared memory, so that the others know of it."""
     maps = Path(f"/proc/{process.pid}/maps")
-    assert wait_until(lambda: "memfd:nccl4py" in maps.read_text(), PATIENCE)
+    assert wait_until(lambda: "memfd:nccl4py " in maps.read_text(), PATIENCE)
 
 
 def await_naps(process, count=1):

@@ -82,7 +82,7 @@ def test_sendrecv_joins_an_open_group(comm, mem):
 @pytest.mark.host
 def test_a_sendrecv_that_fails_names_both_halves(mem):
     with nc.Communicator.init(1, 0, nc.get_unique_id()) as comm:
-        with pytest.raises(nc.NCCLError, match=r"2 calls: send of 2 .*; recv of 3 "):
+        with pytest.raises(nc.NCCLError, match=r"send of 2 .*\n.*recv of 3 "):
             comm.sendrecv(mem.zeros(2), 0, mem.zeros(3), 0)
         assert [call.progress for call in comm.history()] == ["failed"] * 2
 

@@ -86,11 +86,11 @@ def test_a_view_is_accepted_exactly_when_it_is_dense(axes):
     memory = np.arange(200)
     view = np.lib.stride_tricks.as_strided(memory[100:], shape, [8 * step for step in strides])
     covered = sorted(view.ravel().tolist())
-    recv = np.zeros(view.size, memory.dtype)
+    recv = np.zeros_like(view)
     with nc.Communicator.init(1, 0, nc.get_unique_id()) as comm:
         if covered == list(range(100, 100 + view.size)):
             comm.sendrecv(view, 0, recv, 0)
-            assert recv.tolist() == covered
+            assert recv.tolist() == view.tolist()
         else:
             with pytest.raises(nc.NcclInvalid):
                 comm.sendrecv(view, 0, recv, 0)

@@ -88,6 +88,7 @@ def test_advice_appears_once():
 
     def body(rank):
         values = np.ones(1 + rank)
+        assert comms[rank].ptr  # Once that is lent, it is the library that finds the difference.
         with comms[rank] as comm, pytest.raises(nc.NCCLError) as caught:
             comm.allreduce(values, values, nc.SUM)
         return str(caught.value)
@@ -104,10 +105,11 @@ child, values = comm.split(0), mem.zeros(3)
 
 
 def dumps_in(folder):
-    return sorted(
-        (_dumps.read(str(path)) for path in folder.glob("*.json")),
-        key=lambda dump: dump["communicators"][0]["rank"],
-    )
+    """With only what each process tells of itself."""
+    dumps = [_dumps.read(str(path)) for path in folder.glob("*.json")]
+    for dump in dumps:
+        dump["communicators"] = [each for each in dump["communicators"] if each["own"]]
+    return sorted(dumps, key=lambda dump: dump["communicators"][0]["rank"])
 
 
 @pytest.mark.host
@@ -177,11 +179,11 @@ def test_a_dump_that_cannot_be_written_does_not_hide_the_failure(tmp_path):
     [
         (lambda text: text[:-9], "cut off"),
         (lambda text: "[1]", "not a dump"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "version 3"),
     ],
 )
 def test_an_unreadable_dump_says_why(tmp_path, change, words):
-    _dumps.write(str(tmp_path), _dumps.make("signal", 1, [], []))
+    _dumps.write(str(tmp_path), "signal", [], [])
     (path,) = tmp_path.iterdir()
     path.write_text(change(path.read_text()))
     with pytest.raises(_dumps.UnreadableDump, match=words):

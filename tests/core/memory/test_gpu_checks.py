@@ -86,7 +86,7 @@ def calls_on_pageable_memory(protocol):
     sent, received, seen = np.array([1.0, 2.0]), np.zeros(2), []
 
     class Spy:
-        follows_streams = False
+        follows_streams = may_return_early = False
         needs_device, succeeds_early, datatypes, ops, kinds = False, [], [], [], ["allreduce"]
 
         def reroute(self, call):

@@ -138,10 +138,8 @@ cdef bint counts_agree(HandleBase handle, Call* call) except -1:
     """Compare what an all-to-all with counts sends to each rank with what that one expects."""
     cdef Peer* peers = peers_of(handle)
     cdef uint64_t parts = (<Element>call.record.element).parts, count, value, theirs
-    # A rank with nothing to exchange shows no layout, so that is compared pair by pair.
-    cdef uint64_t layout = call.source.layout | call.target.layout
+    cdef uint64_t layout = (1 + call.own_layout % 255 if call.own_layout else 0) << 32
     cdef int rank, side
-    layout = (1 + layout % 255 if layout else 0) << 32
     handle.exchanges += 1
     for rank in range(handle.nranks):
         for side in range(2):

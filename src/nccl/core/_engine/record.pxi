@@ -41,6 +41,7 @@ ctypedef struct Call:
     c.ncclDataType_t datatype
     c.ncclCollConfig_t* config
     uint64_t layout
+    uint64_t own_layout  # of an alltoallv, in which a rank with nothing to exchange shows none
     bint in_place
     void* stream
     void* joined  # a second framework's current stream, where the two differ

@@ -129,6 +129,7 @@ cdef int uneven(
     blocks_are_whole_tiles(&s, &r, out, n)
     # Only a buffer that has every rank's block shows the same layout on all.
     call.layout = 0 if kind == ALL_TO_ALL_V else r.layout if kind == ALL_GATHER_V else s.layout
+    call.own_layout = s.layout | r.layout
     choose_stream(handle, &call, stream)
     return dispatch(handle, &call, sent, received, stream, block)
 

@@ -71,9 +71,7 @@ def _got_over(found: list[Wait]) -> dict[Wait, None]:
 
     def is_over(wait: Wait) -> bool:
         failed = [member for member, _ in wait.waiting if member.error]
-        return bool(failed) and all(
-            latest[each.process] > each.time + _SECONDS_TO_GO_ON for each in failed
-        )
+        return any(latest[each.process] > each.time + _SECONDS_TO_GO_ON for each in failed)
 
     return dict.fromkeys(filter(is_over, found))
 

@@ -1,0 +1,195 @@
+"""With no timeout: a stall is explained, and a rank that differs or dies is an error."""
+
+import re
+import signal
+
+import pytest
+
+from nccl._waiting import wait_until
+from support.launchers import NCCL4PY, launch
+from support.machine import on_gpu
+from support.ranks import rank_scripts
+from support.scripts import finish, read_line
+
+JOIN = """
+import pytest
+from nccl import _waiting
+from support import mock_hip, real_rccl
+comm = nc.Communicator.init(nranks, rank, unique_id, nc.NCCLConfig(comm_name="tp"))
+buffer = mem.full(3, 1)
+def read():
+    mock_hip.controls().hipStreamSynchronize(None) if real_rccl.selected() else mem.list(buffer)
+def reduce(op=nc.SUM): comm.allreduce(buffer, buffer, op)
+"""
+CONNECT = JOIN + "assert_works(comm); read(); mock_hip.hold_kernels()\n"
+SOON = "_waiting.SECONDS_BEFORE_NOTICE = 1.5\n"
+IDLE = "input('idle\\n')\n"
+
+
+@pytest.fixture
+def gpu_library():
+    if not on_gpu():
+        pytest.skip("the host backend finds this by itself, and its calls return only when done")
+
+
+def notice_of(process):
+    while not (line := process.stderr.readline()).startswith("nccl4py: "):
+        assert line, "the process has ended"
+    return line
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("waiter", "late", "words"),
+    [
+        (
+            "reduce()",
+            "reduce()",
+            "call 2 on .tp.: rank 0 waits in allreduce.* stopped after call 1",
+        ),
+        ("comm.recv(buffer, 1)", "comm.send(buffer, 0)", "rank 0 waits in recv.*rank 1 did not"),
+    ],
+    ids=["collective", "receive"],
+)
+def test_a_stall_is_explained_once_and_the_job_goes_on(waiter, late, words):
+    end = "; read(); comm.destroy()"
+    with rank_scripts(CONNECT + SOON + waiter + end, CONNECT + IDLE + late + end) as (
+        first,
+        second,
+    ):
+        assert re.match(rf"nccl4py: still waiting after \d+ s: .*{words}", notice_of(first))
+        assert "still waiting" not in second.communicate("\n", timeout=60)[1]
+        assert "still waiting" not in first.communicate(timeout=60)[1]
+    assert (first.returncode, second.returncode) == (0, 0)
+
+
+def test_a_program_that_reads_its_result_says_what_it_waits_for():
+    with rank_scripts(CONNECT + SOON + "reduce(); read()", CONNECT + IDLE) as (first, second):
+        assert f"rank 1 stopped after call 1 (pid {second.pid} " in notice_of(first)
+
+
+def test_an_idle_program_says_nothing_and_outlives_its_peer():
+    source = JOIN + SOON + "assert_works(comm); read()\n"
+    idle = "from nccl._waiting import wait_until\n"
+    idle += "assert wait_until(lambda: comm._handle.seat.quiet > 3, 60); comm.destroy()"
+    with rank_scripts(source + idle, source + "import os; os._exit(0)") as (survivor, _):
+        errors = survivor.communicate(timeout=60)[1]
+    assert survivor.returncode == 0 and "nccl4py" not in errors, errors
+
+
+@pytest.mark.parametrize("end", ["import os; os.kill(os.getpid(), 9)", "", "comm.destroy()"])
+def test_a_rank_that_has_gone_is_an_error_for_one_that_waits(gpu_library, end):
+    source = """
+input("ready\\n")
+with pytest.raises(nc.NCCLError) as caught:
+    reduce()
+    comm.synchronize()
+assert caught.value.status in (nc.Result.RemoteError, nc.Result.SystemError) and comm.is_valid
+assert not real_rccl.selected() or caught.value.peer == 1
+comm.abort()
+"""
+    with rank_scripts(CONNECT + source, CONNECT + end) as (survivor, leaver):
+        read_line(survivor)
+        assert wait_until(lambda: leaver.poll() is not None, 60)
+        print(file=survivor.stdin, flush=True)
+        finish(survivor)
+
+
+@pytest.mark.parametrize("made_the_call", [False, True])
+def test_a_program_that_reads_is_ended_when_a_rank_has_died(gpu_library, made_the_call):
+    victim = CONNECT + ("reduce()\n" if made_the_call else "") + IDLE
+    with rank_scripts(CONNECT + SOON + IDLE + "reduce(); read(); print('read')", victim) as both:
+        for process in both:
+            read_line(process)
+        both[1].kill()
+        both[1].wait()
+        output, errors = both[0].communicate("\n", timeout=60)
+    assert both[0].returncode in (1, 124) and "read" not in output
+    assert f"rank 1 (pid {both[1].pid}) died" in errors or "remote process" in errors
+
+
+@pytest.mark.parametrize("first_call", [False, True])
+def test_a_rank_that_has_gone_ahead_is_ended_with_the_difference(gpu_library, first_call):
+    start = JOIN + "mock_hip.hold_kernels()\n" if first_call else CONNECT
+    ahead = start + "reduce(nc.MAX); read(); print('wrong')"
+    later = """
+from nccl._waiting import wait_until
+((other, _),) = comm._handle.seating.neighbours()
+assert wait_until(lambda: other.turns > comm._handle.seat.turns, 60)
+with pytest.raises(nc.RanksDiffer):
+    reduce()
+input()
+"""
+    with rank_scripts(ahead, start + later) as (first, second):
+        output, errors = first.communicate(timeout=60)
+        assert second.communicate("\n", timeout=60) and second.returncode == 0
+    assert first.returncode in (1, 124) and "wrong" not in output
+    assert re.search("rank 0: allreduce .* op MAX\n  rank 1: allreduce .* op SUM", errors)
+
+
+@pytest.mark.parametrize("call", ["reduce()", "comm.recv(buffer, 1)"])
+def test_ctrl_c_ends_a_first_call_whose_peer_is_absent(call):
+    source = f"""
+mock_hip.hold_kernels()
+import threading
+from nccl._waiting import wait_until
+def announce():
+    wait_until(lambda: comm._handle.begun and comm._handle.seat.quiet > 0.2, 60)
+    print(flush=True)
+threading.Thread(target=announce).start()
+with pytest.raises(KeyboardInterrupt):
+    {call}
+    comm.synchronize()
+"""
+    with rank_scripts(JOIN + source, JOIN + IDLE) as (waiter, _):
+        read_line(waiter)
+        waiter.send_signal(signal.SIGINT)
+        finish(waiter, 10)
+
+
+@pytest.mark.kernels
+def test_a_programs_own_handler_for_ctrl_c_aborts_nothing():
+    source = """
+import os, threading
+from nccl._waiting import wait_until
+signal.signal(signal.SIGINT, lambda *_: None)
+def interrupt():
+    wait_until(lambda: comm._handle.begun, 60)
+    os.kill(os.getpid(), signal.SIGINT)
+    wait_until(lambda: comm._handle.seat.quiet > 1, 60)
+    print(flush=True)
+threading.Thread(target=interrupt).start()
+assert_works(comm)
+"""
+    with rank_scripts(JOIN + source, JOIN + "input(); assert_works(comm)") as (waiter, late):
+        read_line(waiter)
+        print(file=late.stdin, flush=True)
+        finish(waiter), finish(late)
+
+
+@pytest.mark.parametrize("burst", [33, 40, 100])
+def test_a_timeout_finds_the_call_in_a_burst_that_has_no_event(gpu_library, burst):
+    calls = f"comm.timeout = 600\nfor _ in range(100 + {burst}): reduce()\n"
+    start = JOIN + "for _ in range(70): reduce()\nread()\n" + calls
+    stuck = "mock_hip.hold_kernels(); reduce(); comm._handle.timekeeper.own_timeout = 2; read()"
+    with rank_scripts(start + stuck, start + IDLE) as (waiter, _):
+        errors = waiter.communicate(timeout=25)[1]
+    assert waiter.returncode == 124 and f"rank 1 stopped after call {170 + burst} " in errors, (
+        errors
+    )
+
+
+def test_status_shows_who_is_behind():
+    with rank_scripts(CONNECT + "reduce(); read()", CONNECT + IDLE) as (first, second):
+        read_line(second)
+
+        def own_job():
+            jobs = launch(*NCCL4PY, "status").stdout.split("Job ")
+            return next(job for job in jobs if re.search(rf" {second.pid} ", job))
+
+        assert wait_until(lambda: "stopped after call 1" in own_job(), 60)
+        shown = own_job()
+    assert '"tp": 2 ranks' in shown
+    assert re.search(rf"0 +- +{first.pid} +2 +allreduce of 3 float32, op SUM: (queued|in l)", shown)
+    assert re.search(rf"1 +- +{second.pid} +1 +1 +allreduce .* s ago", shown)
+    assert not re.search(rf" {second.pid} ", launch(*NCCL4PY, "status").stdout)
