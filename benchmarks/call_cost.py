@@ -6,6 +6,7 @@ With no GPU the host backend serves, on NumPy arrays and CPU tensors.
 """
 
 import argparse
+import atexit
 import ctypes
 import json
 import os
@@ -33,7 +34,8 @@ PROCESSES = 3
 REPEATS = {
     "call": 5000,
     "group": 3,
-    "checked call": 60,
+    "slow call": 60,
+    "graph": 60,
     "decoding layer": 300,
     "expert exchange": 150,
 }
@@ -43,6 +45,9 @@ RATIOS = [
     ("torch.distributed", f"{OURS}, torch, current stream"),
     ("cupy.cuda.nccl", "nccl.bindings"),
     (f"{OURS}, torch, null stream", "C loop"),
+    (f"{OURS}, timeout", "C loop"),
+    (f"{OURS}, torch, side stream, no stream=", "C loop"),
+    (f"{OURS}, CuPy, explicit stream", "C loop"),
     ("nccl.bindings", "C loop"),
     ("an empty binding", "C loop"),
     *(
@@ -113,7 +118,9 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
     print(f"Library: {bindings.get_library_path()}, version code {bindings.get_version()}")
     with nccl.Communicator.init(1, 0, nccl.get_unique_id()) as comm:
         ours = through_core(OURS, comm, frameworks)
-        contenders = on_raw_pointers(comm, frameworks, loops) + ours
+        # Calls are no longer compared on a communicator whose ptr has been taken.
+        atexit.register((lent := comm.split(0)).destroy)
+        contenders = on_raw_pointers(lent, frameworks, loops) + ours
         contenders += of_the_frameworks(frameworks) + with_safeguards(OURS, frameworks)
         if options.counts_in:
             return count_instructions(contenders, loops, Path(options.counts_in))
@@ -153,9 +160,9 @@ def count_instructions(contenders: list[Contender], loops: ctypes.CDLL, dumps: P
 def report(results: Results, unit: str) -> None:
     for case, costs in results.items():
         if costs:
-            print(f"\n{'One ' + case:<44}{unit:>14}{'/ least':>10}")
+            print(f"\n{'One ' + case:<50}{unit:>14}{'/ least':>10}")
         for caller, cost in sorted(costs.items(), key=lambda item: item[1]):
-            print(f"{caller:<44}{cost:>14.3f}{cost / min(costs.values()):>10.2f}")
+            print(f"{caller:<50}{cost:>14.3f}{cost / min(costs.values()):>10.2f}")
     print()
     calls = results["call"]
     for slower, faster in RATIOS:

@@ -13,7 +13,7 @@ from unittest import mock
 
 COUNT = 256
 PAIRS = 1000
-HIDDEN, TOKENS = 4096, 64
+HIDDEN, TOKENS, LAYERS = 4096, 64, 64
 FLOAT32, SUM = 7, 0
 
 
@@ -108,39 +108,70 @@ def through_core(name: str, comm: Any, frameworks: Frameworks) -> list[Contender
 
 
 def on_a_side_stream(name: str, comm: Any, frameworks: Frameworks) -> list[Contender]:
-    """torch's calls while a stream other than its default one is current."""
+    """Calls while a stream other than the framework's default one is current."""
     import nccl.core as nccl
 
-    if "torch" not in frameworks.streams or not hasattr(nccl, "CURRENT_STREAM"):
-        return []
-
-    def beside(stream: object) -> Callable[[int], object]:
-        names = {"comm": comm, "x": frameworks.buffers["torch"][0], "SUM": nccl.SUM, "on": stream}
-        calls = repeated("comm.allreduce(x, x, SUM, on)", **names)
+    def beside(kind: str, stream: object) -> Callable[[int], object]:
+        names = {"comm": comm, "x": frameworks.buffers[kind][0], "SUM": nccl.SUM, "on": stream}
+        calls, side = repeated("comm.allreduce(x, x, SUM, on)", **names), frameworks.streams[kind]
 
         def run(times: int) -> None:
-            with frameworks.torch.cuda.stream(frameworks.streams["torch"]):
+            with frameworks.torch.cuda.stream(side) if kind == "torch" else side:
                 calls(times)
 
         return run
 
-    forms = {"CURRENT_STREAM": nccl.CURRENT_STREAM, "no stream=": None}
-    return [Contender("call", f"{name}, side stream, {k}", beside(v)) for k, v in forms.items()]
+    if not hasattr(nccl, "CURRENT_STREAM"):
+        return []
+    return [
+        Contender("call", f"{name}, {kind}, side stream, {label}", beside(kind, stream))
+        for kind in frameworks.streams
+        for label, stream in {"CURRENT_STREAM": nccl.CURRENT_STREAM, "no stream=": None}.items()
+    ]
 
 
 def with_safeguards(name: str, frameworks: Frameworks) -> list[Contender]:
-    """What a timeout and the check between ranks add."""
+    """What a timeout and NCCL4PY_CHECK add, and the call of the README's program."""
+    import numpy as np
+
     import nccl.core as nccl
 
-    found, data = [], next(iter(frameworks.buffers.values()))[0]
-    for case, label, variable in [("call", "timeout", "TIMEOUT"), ("checked call", "", "CHECK")]:
-        with mock.patch.dict(os.environ, {f"NCCL4PY_{variable}": "1"}):
-            comm = nccl.Communicator.init(1, 0, nccl.get_unique_id(), timeout=60)
-        comm.timeout = 600 if label else None
+    def made(variable: str, value: str) -> Any:
+        with mock.patch.dict(os.environ, {variable: value}):
+            comm = nccl.Communicator.init(1, 0, nccl.get_unique_id())
+            comm.timeout = comm.timeout  # The variable is about to go.
         atexit.register(comm.destroy)
-        run = repeated("comm.allreduce(x, x, SUM)", comm=comm, x=data, SUM=nccl.SUM)
-        found.append(Contender(case, f"{name}, {label or 'NCCL4PY_CHECK'}", run))
+        return comm
+
+    timed, checked = made("NCCL4PY_TIMEOUT", "600"), made("NCCL4PY_CHECK", "1")
+    data = next(iter(frameworks.buffers.values()))[0]
+    forms = [("call", "timeout", timed, data), ("slow call", "NCCL4PY_CHECK", checked, data)]
+    forms += [("slow call", "timeout, NumPy", timed, np.zeros(COUNT, "f4"))] * frameworks.gpu
+    call = "comm.allreduce(x, x, SUM)"
+    found = [
+        Contender(case, f"{name}, {label}", repeated(call, comm=comm, x=x, SUM=nccl.SUM))
+        for case, label, comm, x in forms
+    ]
+    if frameworks.gpu and frameworks.torch:
+        for label, comm in {"no timeout": made("NCCL4PY_TIMEOUT", "inf"), "timeout": timed}.items():
+            found.append(Contender("graph", f"{name}, {label}", replays(comm, frameworks)))
     return found
+
+
+def replays(comm: Any, frameworks: Frameworks) -> Callable[[int], object]:
+    """Of a graph of decoding layers, until they have finished."""
+    import nccl.core as nccl
+
+    torch = frameworks.torch
+    comm = comm.split(0)  # One that has been captured gives every timed call an event.
+    x, y, z = torch.zeros((3, 1, HIDDEN), dtype=torch.bfloat16, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(LAYERS):
+            torch.mul(x, z, out=y)
+            comm.allreduce(y, y, nccl.SUM, nccl.CURRENT_STREAM)
+            torch.add(x, y, out=x)
+    run = repeated("graph.replay()", graph=graph, kept=(comm, x, y, z))
+    return lambda times: (run(times), frameworks.drain())
 
 
 def workloads(

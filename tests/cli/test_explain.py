@@ -186,7 +186,7 @@ def test_the_launchers_count_in_version_1_places_a_rank_that_left_no_dump(
     (tmp_path / "nccl4py-node-7-tally.json").write_text(text.replace("timeout", "tally"))
     (line,) = explain(*histories)
     stopped = "in or after" if words.startswith("call 4") else "after"
-    assert re.match(rf"{words}.*; rank 2 left no dump, and stopped {stopped} call 4 ", line)
+    assert re.match(rf"{words}.*; rank 2 left no dump, and stopped {stopped} call 4[ .]", line)
 
 
 def test_ranks_that_wait_for_each_other_across_communicators(explain):

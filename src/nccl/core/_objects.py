@@ -1,6 +1,6 @@
-"""The work behind `barrier` and the calls that send Python objects.
+"""The work behind `barrier`, `allreduce_scalar` and the calls that send Python objects.
 
-Each is several collectives on memory of our own, and returns when they have finished.
+Each is several calls on memory of our own, and returns when they have finished.
 """
 
 from __future__ import annotations
@@ -8,19 +8,21 @@ from __future__ import annotations
 import pickle
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 
+from nccl._errors import WrongValue
 from nccl._integers import rank_or_raise
+from nccl.core import _scalars
 from nccl.core._engine import differences
 from nccl.core._engine.engine import CommunicatorBase, claiming, refuse_in_group
 from nccl.core._engine.staging import stage
 from nccl.core._handle.handle import CommHandle
 from nccl.core._handle.timeouts import checked_timeout
-from nccl.core.typing import MAX, SUM
+from nccl.core.typing import MAX, SUM, NcclRedOp
 
 T = TypeVar("T")
 
@@ -63,7 +65,7 @@ class Exchange:
     def broadcast(self, obj: object, root: SupportsIndex) -> Any:
         handle = self._handle
         root = rank_or_raise("root", root, handle.nranks)
-        data, sizes = self._announce(obj, handle.rank == root)
+        data, sizes = self._announce(lambda: _pickled(obj) if handle.rank == root else b"")
         staged = stage(handle, "objects", sizes[root])
         staged.write(0, data)
         everyones = staged.part(0, sizes[root])
@@ -72,21 +74,78 @@ class Exchange:
         return pickle.loads(staged.read(0, sizes[root]))
 
     def allgather(self, obj: object) -> list[Any]:
-        data, sizes = self._announce(obj, True)
+        data, sizes = self._announce(lambda: _pickled(obj))
         return _unpickled(self._allgather_bytes(data, sizes), sizes)
 
     def gather(self, obj: object, root: SupportsIndex) -> list[Any] | None:
         handle = self._handle
         root = rank_or_raise("root", root, handle.nranks)
-        data, sizes = self._announce(obj, True)
-        sent = [len(data) if peer == root else 0 for peer in range(handle.nranks)]
-        received = sizes if handle.rank == root else [0] * handle.nranks
-        end = len(data) + sum(received)
+        data, sizes = self._announce(lambda: _pickled(obj))
+        end = len(data) + (sum(sizes) if handle.rank == root else 0)
         staged = stage(handle, "objects", end)
         staged.write(0, data)
-        self._comm.alltoallv(staged.part(0, len(data)), staged.part(len(data), end), sent, received)
+        self._comm.gatherv(staged.part(0, len(data)), staged.part(len(data), end), sizes, root)
         self._wait()
         return _unpickled(staged.read(len(data), end), sizes) if handle.rank == root else None
+
+    def scatter(self, objs: Sequence[object] | None, root: SupportsIndex) -> Any:
+        handle, pickles = self._handle, []
+        root = rank_or_raise("root", root, handle.nranks)
+
+        def list_sizes() -> bytes:
+            if not isinstance(objs, (Sequence, np.ndarray)) or len(objs) != handle.nranks:
+                raise ValueError(
+                    f"objs must be a list of {handle.nranks} objects, one for each rank"
+                )
+            pickles.extend(map(_pickled, objs))
+            return b"".join(_SIZE.pack(len(each)) for each in pickles)
+
+        listed = self._allgather_bytes(
+            *self._announce(list_sizes if handle.rank == root else bytes)
+        )
+        sizes = [size for (size,) in _SIZE.iter_unpack(listed)]
+        own, data = sizes[handle.rank], b"".join(pickles)
+        staged = stage(handle, "objects", own + len(data))
+        staged.write(own, data)
+        self._comm.scatterv(staged.part(own, own + len(data)), staged.part(0, own), sizes, root)
+        self._wait()
+        return pickle.loads(staged.read(0, own))
+
+    def send(self, obj: object, peer: SupportsIndex) -> None:
+        peer = self._other_rank(peer)
+        data, cause = _attempt(lambda: _pickled(obj))
+        for part in (_SIZE.pack(-len(data) if cause else len(data)), data):
+            staged = stage(self._handle, "objects", len(part))
+            self._wait()
+            staged.write(0, part)
+            self._comm.send(staged.part(0, len(part)), peer)
+            self._wait()
+        if cause:
+            raise _unpicklable(self._handle.rank, data) from cause
+
+    def recv(self, peer: SupportsIndex) -> Any:
+        peer = self._other_rank(peer)
+
+        def receive(size: int) -> bytes:
+            staged = stage(self._handle, "objects", size)
+            self._comm.recv(staged.part(0, size), peer)
+            self._wait()
+            return staged.read(0, size)
+
+        (size,) = _SIZE.unpack(receive(_SIZE.size))
+        if size < 0:
+            raise _unpicklable(peer, receive(-size))
+        return pickle.loads(receive(size))
+
+    def reduce_scalar(self, value: object, op: NcclRedOp) -> Any:
+        own = _scalars.packed(value, op)
+        self._compare_between_machines()
+        return _scalars.combined(self._allgather_bytes(own, [len(own)] * self._handle.nranks))
+
+    def _other_rank(self, peer: SupportsIndex) -> int:
+        if (peer := rank_or_raise("peer", peer, self._handle.nranks)) == self._handle.rank:
+            raise WrongValue("peer is this rank, which would wait for itself: pass another.")
+        return peer
 
     def _wait(self) -> None:
         self._handle.synchronize(None, self._handle.timeout)
@@ -112,14 +171,10 @@ class Exchange:
         handle.timekeeper.note_difference()
         return handle.require("call")
 
-    def _announce(self, obj: object, sends: bool) -> tuple[bytes, list[int]]:
-        """This rank's pickle, and the size of each rank's. All raise if any has none."""
+    def _announce(self, make: Callable[[], bytes]) -> tuple[bytes, list[int]]:
+        """This rank's bytes, and the size of each rank's. All raise if any has none."""
         self._compare_between_machines()
-        cause = None
-        try:
-            data = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL) if sends else b""
-        except Exception as error:
-            cause, data = error, f"{type(error).__name__}: {error}".encode(errors="replace")
+        data, cause = _attempt(make)
         own = _SIZE.pack(-len(data) if cause else len(data))
         announced = self._allgather_bytes(own, [_SIZE.size] * self._handle.nranks)
         sizes = [size for (size,) in _SIZE.iter_unpack(announced)]
@@ -128,10 +183,7 @@ class Exchange:
         first = next(rank for rank, size in enumerate(sizes) if size < 0)
         only_first = [-size if rank == first else 0 for rank, size in enumerate(sizes)]
         why = self._allgather_bytes(data if self._handle.rank == first else b"", only_first)
-        raise pickle.PicklingError(
-            f"rank {first} could not pickle its object ({why.decode()}), so nothing was sent: pass "
-            "plain data, or objects of classes that can be imported."
-        ) from cause
+        raise _unpicklable(first, why) from cause
 
     def _allgather_bytes(self, data: bytes, sizes: list[int]) -> bytes:
         handle = self._handle
@@ -145,6 +197,25 @@ class Exchange:
             self._comm.allgatherv(own, everyones, sizes)
         self._wait()
         return staged.read(0, sum(sizes))
+
+
+def _pickled(obj: object) -> bytes:
+    return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+
+
+def _attempt(make: Callable[[], bytes]) -> tuple[bytes, Exception | None]:
+    """The bytes, or else the words on why there are none, which the other ranks are to hear."""
+    try:
+        return make(), None
+    except Exception as error:
+        return f"{type(error).__name__}: {error}".encode(errors="replace"), error
+
+
+def _unpicklable(rank: int, why: bytes) -> pickle.PicklingError:
+    return pickle.PicklingError(
+        f"rank {rank} could not pickle its object ({why.decode()}), so nothing was sent: pass "
+        "plain data, or objects of classes that can be imported."
+    )
 
 
 def _unpickled(joined: bytes, sizes: list[int]) -> list[Any]:

@@ -95,7 +95,7 @@ def test_a_second_thread_is_refused_while_the_first_is_in_a_call(mem, first):
         waiting = pool.submit(call, comm, first)
         assert wait_until(comm.history, 60)
         for second in ("allreduce", "group", "barrier", "allgather_object", "split"):
-            with refused("another thread", "ThreadPoolExecutor"):
+            with refused("another thread", "submit"):
                 call(comm, second)
         call(peer, first)
         waiting.result()

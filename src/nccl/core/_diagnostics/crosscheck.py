@@ -101,10 +101,10 @@ def _await(request: Request, stream: int) -> None:
 
 def _slot(request: Request, remark: str) -> bytes:
     record, handle, balance = request.record, request.handle, 0
-    words = differences.words_for(record, request.layout)
+    words = differences.words_for(record, request.manner)
     if record.count is None:
         sent, received = request.send_counts, request.recv_counts
-        if record.kind == "alltoallv":
+        if record.kind in ("alltoallv", "gatherv", "scatterv"):
             for peer in range(handle.nranks):
                 balance += _digest(handle.rank, peer, sent[peer])
                 balance -= _digest(peer, handle.rank, received[peer])

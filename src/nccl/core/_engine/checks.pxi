@@ -95,6 +95,10 @@ cdef inline int as_reduction(HandleBase handle, Call* call, View* view, size_t c
         handle.rerouted_types >> element.datatype | handle.rerouted_ops >> min(code, CUSTOM_OP)
     ) & 1:
         call.record.flags |= REROUTED
+    if handle.reproducible and handle.method == NULL:
+        call.record.flags |= REPRODUCIBLE
+        if native.thread_state().depth or (handle.device >= 0 and not handle.launches_at_once):
+            call.record.flags |= ONE_EXCHANGE
     if (<size_t>call.send | <size_t>call.recv) & (element.part_size - 1):
         raise messages.misaligned(element.name)
     as_move(call, view, count)

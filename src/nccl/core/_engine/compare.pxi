@@ -63,9 +63,9 @@ cdef inline bint agrees(HandleBase handle, Call* call) except -1:
         pass
     elif has_trait(call, COLLECTIVE):
         kind = entry.kind | entry.method << 8 | (min(call.record.op, CUSTOM_OP) + 1) << 16
-        kind |= <uint64_t>call.record.peer << 32
+        kind |= <uint64_t>call.record.peer << 32 | (call.record.flags & IN_RANK_ORDER) << 16
         handle.digest = mixed(mixed(handle.digest, kind), data_digest(call))
-        if call.table != NULL and call.record.operation != ALL_TO_ALL_V:
+        if call.table != NULL and not has_trait(call, PAIRWISE):
             mix_in_counts(handle, call)
         entry.turn = own.turns + 1
         value = handle.digest & VALUE_MASK
@@ -73,7 +73,7 @@ cdef inline bint agrees(HandleBase handle, Call* call) except -1:
             handle.seat.page.post_difference(differences.in_collective(handle.seat, entry.turn))
             return False
         store_word(&own.turns, entry.turn)
-        if call.record.operation == ALL_TO_ALL_V and not counts_agree(handle, call):
+        if has_trait(call, PAIRWISE) and not counts_agree(handle, call):
             return False
     elif call.record.operation == SEND or call.record.operation == RECV:
         if not transfer_agrees(handle, call, entry):
@@ -135,7 +135,7 @@ cdef bint transfer_agrees(HandleBase handle, Call* call, Entry* entry) except -1
 
 
 cdef bint counts_agree(HandleBase handle, Call* call) except -1:
-    """Compare what an all-to-all with counts sends to each rank with what that one expects."""
+    """Compare what a pairwise call sends to each rank with what that one expects."""
     cdef Peer* peers = peers_of(handle)
     cdef uint64_t parts = (<Element>call.record.element).parts, count, value, theirs
     cdef uint64_t layout = (1 + call.own_layout % 255 if call.own_layout else 0) << 32
@@ -146,6 +146,9 @@ cdef bint counts_agree(HandleBase handle, Call* call) except -1:
             count = call.table[2 * side * handle.nranks + rank] // parts
             value = count & 0xFFFFFFFFULL | (layout if count else 0)
             handle.balance += signed_for(handle, rank, side, mixed(handle.exchanges, value))
+            # It is made of sends, which the library would pair with any that the program has made.
+            if call.record.peer != NONE and call.record.peer in (rank, handle.rank):
+                peers[rank].digests[side] += 1
             if peers[rank].seat == NONE or rank == handle.rank:
                 continue
             theirs = meet(

@@ -16,6 +16,9 @@ _SAME_ARRAYS = (
 )
 #: The part in `is_balanced` of a rank whose calls are not all counted.
 UNKNOWN_BALANCE = 2**40, 0
+_SAME_ORDER = (
+    "Make the two on the same side of any gatherv or scatterv, and check the earlier sends."
+)
 _LOST = "a call that its history has lost"
 _MOST_SIDES = 8
 
@@ -30,20 +33,19 @@ class Seat(Protocol):
     def page(self) -> Page: ...
     @property
     def about(self) -> str: ...
-    def entries(self, most: int = ...) -> list[tuple[CallRecord, int, int]]: ...
+    def entries(self, most: int = ...) -> list[tuple[CallRecord, int, str]]: ...
 
 
-def words_for(call: CallRecord, layout: int) -> str:
+def words_for(call: CallRecord, manner: str) -> str:
     """All that the ranks must agree on."""
-    words = str(call._replace(where=None))
-    return f"{words}, not in C order (layout {layout:x})" if layout else words
+    return f"{call._replace(where=None)}{manner}"
 
 
 def collectives_of(seat: Seat, most: int = 1024) -> dict[int, str]:
     """The seat's last collectives that were compared, by turn."""
     entries = seat.entries(most)
     return {
-        turn: words_for(call, layout) for call, turn, layout in entries if turn and call.collective
+        turn: words_for(call, manner) for call, turn, manner in entries if turn and call.collective
     }
 
 
@@ -78,28 +80,32 @@ def in_transfer(own: Seat, peer: Seat, kind: str, turn: int) -> str:
     source, dest = (About.parse(seat.about).rank for seat in (sender, receiver))
 
     def side(seat: Seat, kind: str, peer: int) -> str:
-        for call, its_turn, layout in seat.entries():
+        for call, its_turn, manner in seat.entries():
             if its_turn == turn and call.peer == peer and call.kind.startswith(kind):
-                return words_for(call, layout)
+                return words_for(call, manner)
         return _LOST
 
+    sent, received = side(sender, "send", dest), side(receiver, "recv", source)
+    alike = sent.partition(" ")[2] == received.partition(" ")[2].replace(
+        f"peer {source}", f"peer {dest}"
+    )
     return (
         f"the ranks differ on send {turn:,} from rank {source} to rank {dest} on "
-        f'"{About.parse(own.about).name}":\n  rank {source}: {side(sender, "send", dest)}\n'
-        f"  rank {dest}: {side(receiver, 'recv', source)}\n{_SAME_ARRAYS}"
+        f'"{About.parse(own.about).name}":\n  rank {source}: {sent}\n  rank {dest}: {received}\n'
+        + (_SAME_ORDER if alike else _SAME_ARRAYS)
     )
 
 
 def in_counts(own: Seat, sender: tuple[int, int], receiver: tuple[int, int]) -> str:
-    """For an all-to-all with counts. Each side is a rank and its count."""
+    """For a pairwise call. Each side is a rank and its count."""
     (source, sent), (dest, expected) = sender, receiver
     call = own.entries(1)[0][0]
-    place = f'the ranks differ on an alltoallv of {call.dtype} on "{About.parse(own.about).name}"'
+    place = f'the ranks differ on {call.kind} of {call.dtype} on "{About.parse(own.about).name}"'
     if sent == expected:
         return f"{place}: ranks {source} and {dest} have different layouts.\n{_SAME_ARRAYS}"
     return (
         f"{place}: rank {source} sends {sent:,} elements to rank {dest}, which expects "
-        f"{expected:,}.\nMake each rank's recvcounts[i] equal to what rank i sends it."
+        f"{expected:,}.\nMake each count that a rank expects equal to what it is sent."
     )
 
 
@@ -122,5 +128,5 @@ def somewhere(name: str, turn: int) -> str:
 def unbalanced(name: str) -> str:
     return (
         f'the ranks differ on "{name}": between two machines, what one rank has sent by send or '
-        f"alltoallv is not what the other has received.\n{_SAME_ARRAYS}"
+        f"a call with counts is not what the other has received.\n{_SAME_ARRAYS}"
     )

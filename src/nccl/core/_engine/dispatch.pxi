@@ -33,9 +33,8 @@ cdef int dispatch(HandleBase handle, Call* call, sent, received, stream, other) 
             call.record.where = <PyObject*>line
         if call.record.flags & HOST_COPIES:
             copies = copy_through_gpu(handle, call)
-        if call.record.flags & REROUTED:
-            if (workaround := handle.workarounds.reroute(request_for(handle, call))) is not None:
-                call.function, other = <PyObject*>workaround, (other, workaround)
+        if (workaround := workaround_for(handle, call)) is not None:
+            call.function, other = <PyObject*>workaround, (other, workaround)
     if not call.record.operation.found and call.function == NULL:
         # At a group's end, the calls before this one could not be taken back.
         symbols.need(call.record.operation.symbol.decode())
@@ -55,6 +54,16 @@ cdef int dispatch(HandleBase handle, Call* call, sent, received, stream, other) 
     elif call.record.flags:
         order(handle, call.stream, NULL)
     return 0
+
+
+cdef object workaround_for(HandleBase handle, Call* call):
+    cdef int flags = call.record.flags
+    workaround = None
+    if flags & REPRODUCIBLE and handle.device >= 0:
+        workaround = handle.in_rank_order(request_for(handle, call), bool(flags & ONE_EXCHANGE))
+    if flags & REROUTED and workaround is None:
+        workaround = handle.workarounds.reroute(request_for(handle, call))
+    return workaround
 
 
 cdef int dispatch_pair(HandleBase handle, Call* send, Call* recv, sent, received, stream) except -1:

@@ -52,7 +52,7 @@ class Seat:
     replaying: bool
     def transfers_with(self, peer: Seat) -> tuple[int, int]: ...
     def history(self, most: int = ...) -> list[CallRecord]: ...
-    def entries(self, most: int = ...) -> list[tuple[CallRecord, int, int]]: ...
+    def entries(self, most: int = ...) -> list[tuple[CallRecord, int, str]]: ...
 
 @disjoint_base
 class HandleBase:
@@ -90,6 +90,8 @@ class HandleBase:
         """Which fp8 encoding reductions assume, if that is known, and words for the GPU."""
     def custom_op(self, op: Any, element: Element) -> tuple[int, object]:
         """The library's code for an `op` that is no `NcclRedOp`, and any memory that it reads."""
+    def in_rank_order(self, call: Request, at_once: bool) -> TwoPartCall | None:
+        """How to make a reduction reproducible on a GPU, unless it is so already."""
     def seats_by_rank(self) -> dict[int, Seat]:
         """Those of the page, this rank's too."""
 
@@ -130,6 +132,9 @@ class HandleBase:
     balance: Final[int]
     replays: Final[Replays | None]
     wants_end: bool
+    reproducible: bool
+    reserved: bool
+    worker: int
     def as_steps_of(self, method: str, function: Callable[[], _Result]) -> _Result: ...
     def follow_work(self, stream: int) -> None: ...
     def record_end(self) -> None: ...
@@ -177,7 +182,7 @@ class Request:
     count: Final[int]
     datatype: Final[int]
     op: Final[int]
-    layout: Final[int]
+    manner: Final[str]
     grouped: Final[bool]
     send_counts: Final[list[int]]
     recv_counts: Final[list[int]]
@@ -371,6 +376,26 @@ class CommunicatorBase:
         recvbuf: NcclBufferSpec,
         counts: Iterable[SupportsIndex],
         op: NcclRedOp | CustomRedOp,
+        *,
+        stream: NcclStreamSpec | None = None,
+    ) -> None: ...
+    def gatherv(
+        self,
+        sendbuf: NcclBufferSpec,
+        recvbuf: NcclBufferSpec | None,
+        counts: Iterable[SupportsIndex] | None,
+        root: SupportsIndex,
+        displs: Iterable[SupportsIndex] | None = None,
+        *,
+        stream: NcclStreamSpec | None = None,
+    ) -> None: ...
+    def scatterv(
+        self,
+        sendbuf: NcclBufferSpec | None,
+        recvbuf: NcclBufferSpec,
+        counts: Iterable[SupportsIndex] | None,
+        root: SupportsIndex,
+        displs: Iterable[SupportsIndex] | None = None,
         *,
         stream: NcclStreamSpec | None = None,
     ) -> None: ...

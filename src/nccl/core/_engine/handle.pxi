@@ -55,6 +55,9 @@ cdef class HandleBase:
     cdef int holds, group_holds
     cdef readonly long caller, last_caller  # the thread that is making calls, or 0
     cdef int caller_depth
+    cdef public bint reserved  # for the calls that have been submitted to the thread `worker`
+    cdef public long worker
+    cdef public bint reproducible
     cdef int call_flags  # those that every call gets
 
     # Its counters and history are on the page: see page.pxi.
@@ -160,6 +163,9 @@ cdef class HandleBase:
     def custom_op(self, op, element):
         raise NotImplementedError
 
+    def in_rank_order(self, call, at_once):
+        raise NotImplementedError
+
     def seats_by_rank(self):
         raise NotImplementedError
 
@@ -262,6 +268,8 @@ cdef class HandleBase:
     cdef inline int claim(self) except -1:
         """Keep other threads from making calls: the ranks could not agree on their order."""
         cdef long thread = PyThread_get_thread_ident()
+        if self.reserved and self.worker != thread:
+            raise messages.behind_submitted_calls()
         if not attached_claim(&self.caller, thread) and self.caller != thread:
             raise messages.two_threads(self.title)
         self.last_caller = thread

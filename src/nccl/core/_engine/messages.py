@@ -112,8 +112,15 @@ def pageable(name: str, device: int) -> NcclInvalid:
 def two_threads(title: str) -> NcclInvalid:
     return NcclInvalid(
         f"another thread is in a call on this communicator ({title}), so the ranks might pair "
-        "their calls differently: make all its calls from one thread, such as that of a "
-        "ThreadPoolExecutor(1), or give each thread a communicator of its own from split()."
+        "their calls differently: start them all from one thread with comm.submit(), which keeps "
+        "their order and does not block, or give each thread its own communicator from split()."
+    )
+
+
+def behind_submitted_calls() -> NcclInvalid:
+    return NcclInvalid(
+        "calls that were submitted to this communicator have not finished, and this one would "
+        "overtake them: submit() it too, or wait for their futures first."
     )
 
 

@@ -163,6 +163,28 @@ cdef class CommunicatorBase:
         except NcclInvalid as refusal:
             raise self.located(refusal)
 
+    def gatherv(self, sendbuf, recvbuf, counts, root, displs=None, *, stream=None):
+        """Put rank i's `sendbuf`, of `counts[i]` elements, into the root's `recvbuf`.
+
+        The other ranks' `recvbuf`, `counts` and `displs` are ignored and may be None. In place,
+        the root's `sendbuf` is its own block of `recvbuf`.
+        """
+        try:
+            rooted_uneven(self.usable(), GATHER_V, sendbuf, recvbuf, counts, displs, root, stream)
+        except NcclInvalid as refusal:
+            raise self.located(refusal)
+
+    def scatterv(self, sendbuf, recvbuf, counts, root, displs=None, *, stream=None):
+        """Fill rank i's `recvbuf`, of `counts[i]` elements, from the root's `sendbuf`.
+
+        The other ranks' `sendbuf`, `counts` and `displs` are ignored and may be None. In place,
+        the root's `recvbuf` is its own block of `sendbuf`.
+        """
+        try:
+            rooted_uneven(self.usable(), SCATTER_V, sendbuf, recvbuf, counts, displs, root, stream)
+        except NcclInvalid as refusal:
+            raise self.located(refusal)
+
     def send(self, sendbuf, peer, *, stream=None):
         """Send `sendbuf` to `peer`. Group sends and receives that depend on each other."""
         try:

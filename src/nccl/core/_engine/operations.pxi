@@ -8,7 +8,9 @@ cdef enum:
     COMPARED = 2  # NCCL4PY_CHECK, too, compares it between the ranks
     UNEVEN = 4  # it has a table of counts in place of one count
     BLOCKING = 8  # it waits for other ranks on the host, and is on no stream
+    PAIRWISE = 16  # only the two ranks of a pair know its count
     PLAIN_COLLECTIVE = COLLECTIVE | COMPARED
+    EXCHANGE = PLAIN_COLLECTIVE | UNEVEN | PAIRWISE
 
 # It returns the library's status, or -42 if it has raised, as all the stubs in cynccl do.
 ctypedef int (*Perform)(void* comm, Call* call) except? -42 nogil
@@ -77,9 +79,9 @@ cdef Operation* SCATTER = define("scatter", "ncclScatter", scatter, PLAIN_COLLEC
 cdef Operation* WITH_BIAS = define(
     "allreduce_with_bias", "ncclAllReduceWithBias", all_reduce_with_bias, PLAIN_COLLECTIVE
 )
-cdef Operation* ALL_TO_ALL_V = define(
-    "alltoallv", "ncclAlltoAllv", perform_uneven, PLAIN_COLLECTIVE | UNEVEN
-)
+cdef Operation* ALL_TO_ALL_V = define("alltoallv", "ncclAlltoAllv", perform_uneven, EXCHANGE)
+cdef Operation* GATHER_V = define("gatherv", "ncclSend", perform_uneven, EXCHANGE)
+cdef Operation* SCATTER_V = define("scatterv", "ncclSend", perform_uneven, EXCHANGE)
 cdef Operation* ALL_GATHER_V = define(
     "allgatherv", "ncclBroadcast", perform_uneven, PLAIN_COLLECTIVE | UNEVEN
 )
@@ -101,7 +103,10 @@ define("resume", "ncclCommResume", NULL, BLOCKING | COLLECTIVE)
 define("register_window", "ncclCommWindowRegister", NULL, BLOCKING | COLLECTIVE)
 define("create_dev_comm", "ncclDevCommCreate", NULL, BLOCKING | COLLECTIVE)
 # Methods that are made of the calls above, which are recorded under their names.
-for method_name in ("barrier", "broadcast_object", "allgather_object", "gather_object"):
+for method_name in (
+    "barrier", "allreduce_scalar", "broadcast_object", "allgather_object", "gather_object",
+    "scatter_object", "send_object", "recv_object",
+):
     define(method_name, "", NULL, 0)
 
 

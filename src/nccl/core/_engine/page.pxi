@@ -258,7 +258,7 @@ cdef class Seat:
         return [call for call, _, _ in self.entries(most)]
 
     def entries(self, uint64_t most=HISTORY):
-        """`history`, with each call's turn and layout."""
+        """`history`, with each call's turn and `manner_of`."""
         cdef uint64_t last = load_word(&self.shared.begun)
         return self.read(last - most + 1 if last > most else 1, False)
 
@@ -294,7 +294,8 @@ cdef class Seat:
             if entry.record.element != NULL:
                 dtype = (<Element>entry.record.element).name if own \
                     else text_in(entry.dtype, DTYPE_BYTES)
-            found.append((describe_as(&entry.record, dtype, progress), entry.turn, entry.layout))
+            call = describe_as(&entry.record, dtype, progress)
+            found.append((call, entry.turn, manner_of(&entry.record, entry.layout)))
         return found
 
 

@@ -11,6 +11,9 @@ cdef enum:
     OBSERVED = 32  # by the check between ranks, the profiler, or a workaround
     REROUTED = 64  # the library may get it wrong, so the workarounds are asked
     HOST_COPIES = 128  # a buffer is in pageable memory
+    REPRODUCIBLE = 1024
+    ONE_EXCHANGE = 2048  # it is reproducible, and the library gets nothing more after its launch
+    IN_RANK_ORDER = REPRODUCIBLE | ONE_EXCHANGE
     # What became of it.
     CAPTURED = 256
     FAILED_CALL = 512
@@ -41,7 +44,7 @@ ctypedef struct Call:
     c.ncclDataType_t datatype
     c.ncclCollConfig_t* config
     uint64_t layout
-    uint64_t own_layout  # of an alltoallv, in which a rank with nothing to exchange shows none
+    uint64_t own_layout  # of a pairwise call, in which a rank with nothing to exchange shows none
     bint in_place
     void* stream
     void* joined  # a second framework's current stream, where the two differ
@@ -111,6 +114,14 @@ cdef object describe_operation(Record* record, dtype, str progress):
     )
 
 
+cdef str manner_of(Record* record, uint64_t layout):
+    """Words for what the ranks must agree on, beyond what `describe` gives."""
+    words = f", not in C order (layout {layout:x})" if layout else ""
+    if record.flags & REPRODUCIBLE:
+        words += ", reproducible" + " and grouped" * bool(record.flags & ONE_EXCHANGE)
+    return words
+
+
 @cython.final
 cdef class Request:
     """A call as Python code sees it on its way to the library."""
@@ -120,7 +131,7 @@ cdef class Request:
     cdef readonly Element element
     cdef readonly size_t send, recv, bias, stream, count
     cdef readonly int datatype, op
-    cdef readonly uint64_t layout
+    cdef readonly str manner
     cdef readonly bint grouped
     cdef readonly list send_counts, recv_counts  # of an uneven call; otherwise empty
 
@@ -145,7 +156,8 @@ cdef Request request_for(HandleBase handle, Call* call):
     request.op, request.grouped = call.record.op, native.thread_state().depth > 0
     if call.record.element != NULL:
         request.element = <Element>call.record.element
-        request.count, request.datatype, request.layout = call.count, call.datatype, call.layout
+        request.count, request.datatype = call.count, call.datatype
+    request.manner = manner_of(&call.record, call.layout)
     request.send_counts = [call.table[rank] for rank in range(nranks)]
     request.recv_counts = [call.table[2 * nranks + rank] for rank in range(nranks)]
     return request

@@ -53,7 +53,7 @@ cdef inline Span* list_spans(Span* spans, Call* call, Operand* operand) noexcept
     # In place, a gather leaves this rank's own block as it is.
     cdef int own = (<HandleBase>call.handle).rank if call.in_place and operand.written else NONE
     cdef size_t block
-    if kind == ALL_TO_ALL_V or (kind == ALL_GATHER_V and operand.written):
+    if kind.traits & PAIRWISE or (kind == ALL_GATHER_V and operand.written):
         return list_blocks(
             spans, view, call.table + 2 * nranks * operand.written, nranks, own,
             operand.call,

@@ -134,6 +134,61 @@ cdef int uneven(
     return dispatch(handle, &call, sent, received, stream, block)
 
 
+cdef int rooted_uneven(
+    HandleBase handle, Operation* kind, sendbuf, recvbuf, counts, displs, root, stream
+) except -1:
+    """In a gather, the root's `whole` is made of each rank's `part`. A scatter is the reverse."""
+    cdef Call call
+    cdef View part, whole
+    cdef bint gathers = kind == GATHER_V
+    cdef int n = handle.nranks, rank = handle.rank
+    cdef size_t parts, own
+    begin(&call, kind, rank_argument(handle, root, "root"))
+    block = zeroed(n * (4 * sizeof(size_t) + 2 * sizeof(Span)))
+    call.table = <size_t*>PyBytes_AS_STRING(block)
+    cdef size_t* of_part = call.table + 2 * n * (not gathers)
+    cdef size_t* of_whole = call.table + 2 * n * gathers
+    cdef Span* spans = <Span*>(call.table + 4 * n)
+    if gathers:
+        sent = received = readable(handle, sendbuf, &part, "sendbuf", stream)
+        reads(&call, &part)
+    else:
+        sent = received = writable(handle, recvbuf, &part, "recvbuf", stream)
+        writes(&call, &part)
+    parts, name = (<Element>part.element).parts, "recvbuf" if gathers else "sendbuf"
+    of_part[call.record.peer], call.own_layout = part.count * parts, part.layout
+    if call.record.peer == rank:
+        if gathers:
+            received = writable(handle, recvbuf, &whole, name, stream)
+            same_element(&part, &whole, "recvbuf", True)
+            writes(&call, &whole)
+        else:
+            sent = readable(handle, sendbuf, &whole, name, stream)
+            same_element(&whole, &part, "recvbuf", True)
+            reads(&call, &whole)
+        read_blocks(of_whole, n, &whole, counts, displs, (name, "counts", "displs"))
+        holds_exactly(&part, of_whole[rank] // parts, "sendbuf" if gathers else "recvbuf")
+        joins_first_axis(handle, &whole, &part, name)
+        blocks_are_whole_tiles(call.source, call.target, call.table, n)
+        own = (<Element>part.element).part_size * of_whole[n + rank]
+        call.in_place = part.ptr == whole.ptr + own
+        call.own_layout |= whole.layout
+        if not call.in_place:
+            form = "gather" if gathers else "scatter"
+            apart(whole.ptr, whole.nbytes, part.ptr, part.nbytes, own, form)
+        elif not gathers:
+            call.target = NULL
+        if gathers:
+            blocks = list_blocks(spans, &whole, of_whole, n, NONE, 0) - spans
+            sort_spans(spans, blocks, spans + n)
+            if overlapping_neighbour(spans, blocks) != NULL:
+                raise messages.blocks_overlap("displs")
+    as_move(&call, &part, 0)
+    call.layout = 0
+    choose_stream(handle, &call, stream)
+    return dispatch(handle, &call, sent, received, stream, block)
+
+
 cdef tuple ALLTOALLV_SENT = ("sendbuf", "sendcounts", "sdispls")
 cdef tuple ALLTOALLV_RECEIVED = ("recvbuf", "recvcounts", "rdispls")
 
@@ -173,9 +228,25 @@ cdef int perform_for_each_rank(void* comm, Call* a, size_t* table, int n) except
             status = c.ncclBroadcast(
                 send if own else recv, recv, received, a.datatype, peer, comm, a.stream
             )
+        elif a.record.peer != NONE:
+            status = perform_with_root(comm, a, peer, send, sent, recv, received)
         else:
             status = c.ncclSend(send, sent, a.datatype, peer, comm, a.stream)
             status = status or c.ncclRecv(recv, received, a.datatype, peer, comm, a.stream)
         if status != c.ncclSuccess:
             return status
     return c.ncclSuccess
+
+
+cdef int perform_with_root(
+    void* comm, Call* a, int peer, char* send, size_t sent, char* recv, size_t received
+) except? -42 nogil:
+    cdef int rank = (<HandleBase>a.handle).rank, root = a.record.peer, status = c.ncclSuccess
+    cdef bint gathers = a.record.operation == GATHER_V
+    if peer == rank and a.in_place:
+        return status
+    if root == (peer if gathers else rank):
+        status = c.ncclSend(send, sent, a.datatype, peer, comm, a.stream)
+    if root == (rank if gathers else peer):
+        status = status or c.ncclRecv(recv, received, a.datatype, peer, comm, a.stream)
+    return status

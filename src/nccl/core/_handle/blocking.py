@@ -235,7 +235,7 @@ def _work(calls: list[BlockingCall], future: CallFuture, returns_early: bool, ca
         for child in filter(None, [call.child for call in calls]):
             child.seating.end_creation(made=False)
             if child.closed:  # its teardown may have come before its seat
-                child.leave_page()
+                child.let_go()
         future.returned = future.done = True
         for handle in [handle for call in calls for handle in call.handles]:
             if handle.future is future:

@@ -35,7 +35,9 @@ from nccl.core._diagnostics.snapshots import SeatedHandle
 from nccl.core._engine import elements
 from nccl.core._engine.engine import (
     Element,
+    Request,
     Seat,
+    TwoPartCall,
     claiming,
     release_after_group,
     stream_handle,
@@ -43,11 +45,14 @@ from nccl.core._engine.engine import (
 from nccl.core._engine.records import CallRecord, in_words
 from nccl.core._engine.states import ACTIONS, INTERRUPTED, REFUSALS, State
 from nccl.core._handle import teardown
+from nccl.core._handle.futures import AwaitableFuture, SubmittedCalls
 from nccl.core._handle.lookout import Lookout
 from nccl.core._handle.timeouts import Timekeeper
+from nccl.core._workarounds import rank_order
 from nccl.core._workarounds.routing import Workarounds
 
 _Error = TypeVar("_Error", bound=NCCLBaseError)
+_Result = TypeVar("_Result")
 
 _EVENT_DELAY = 0.2  # even on an idle GPU, an event does not pass at once
 
@@ -75,6 +80,7 @@ class CommHandle(SeatedHandle):
     def __init__(self, name: str, blocking: bool = True, parent: CommHandle | None = None) -> None:
         self.id = self.name = name
         self.all_ours = parent.all_ours if parent else False
+        self.reproducible = parent.reproducible if parent else False
         self.blocking = blocking
         #: Other code made it, and will free it.
         self.borrowed = False
@@ -97,6 +103,7 @@ class CommHandle(SeatedHandle):
         self.timekeeper = Timekeeper(self, parent.timekeeper if parent else None)
         self.teardown = teardown.Teardown()
         self._cut_short: NCCLError | None = None
+        self._submitted: dict[None, SubmittedCalls] = {}  # one or none; `setdefault` is atomic
         self._checker: object = None
         self._ranges: ranges.Ranges | None = None
         self._fp8: tuple[int | None, str] | None = None
@@ -206,11 +213,14 @@ class CommHandle(SeatedHandle):
         self.teardown.why, self.is_null = why, True
         self.move(State.CLOSED)
 
-    def leave_page(self) -> None:
+    def let_go(self) -> None:
+        """Give up what a handle that has been freed has no more use for."""
         if not self.seat.fate:
             self.seating.leave(Fate.ABORTED)
         self.seating.release()
         self.lookout.close()
+        for submitted in self._submitted.values():
+            submitted.close()
 
     def lose_user(self) -> None:
         self.users -= 1
@@ -292,6 +302,19 @@ class CommHandle(SeatedHandle):
 
     def wait(self, finished: Callable[[], bool], awaited: str) -> None:
         self.timekeeper.wait(finished, self.timeout, awaited)
+
+    def submit(self, call: Callable[[int | None], _Result]) -> AwaitableFuture[_Result]:
+        return self._submitted.setdefault(None, SubmittedCalls(self.device)).add(self, call)
+
+    def await_submitted(self, seconds: float | None) -> None:
+        """Wait for the calls that have been submitted. Each also has its own timeout."""
+        if not self.reserved or self.worker == threading.get_ident():
+            return
+        try:
+            self.timekeeper.wait(lambda: not self.reserved, seconds, "the submitted calls")
+        except KeyboardInterrupt:
+            teardown.abort_briefly(self, INTERRUPTED)
+            raise
 
     def settle(self) -> int:
         """Wait until no call is in progress, and return the status."""
@@ -454,6 +477,9 @@ class CommHandle(SeatedHandle):
         return error
 
     # Its reductions.
+
+    def in_rank_order(self, call: Request, at_once: bool) -> TwoPartCall | None:
+        return rank_order.reroute(call, at_once)
 
     def fp8_kind(self) -> tuple[int | None, str]:
         if self._fp8 is None:

@@ -126,7 +126,7 @@ def _run(handle: CommHandle, state: State) -> None:
     except Exception as error:
         handle.teardown.error = error
     finally:
-        handle.leave_page()
+        handle.let_go()
         handle.move(State.CLOSED)
         _being_freed.discard(handle)
 

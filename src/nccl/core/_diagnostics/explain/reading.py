@@ -19,7 +19,7 @@ SIGNATURE = ("collective", "kind", "count", "dtype", "op", "root")
 HELD = ("in library", "failed")
 # A rank can finish these only if every rank has begun them.
 _MEETINGS = ("allreduce", "allgather", "reduce_scatter", "alltoall", "allreduce_with_bias", "split")
-_MEETINGS += ("barrier", "allgather_object")
+_MEETINGS += ("barrier", "allgather_object", "allreduce_scalar")
 _MOST_RANKS = 2**20
 # Which fields of a call are numbers. The others are text.
 _NUMBERS = ("sequence", "collective", "count", "root", "peer")
