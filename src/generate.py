@@ -25,9 +25,23 @@ NUMPY_CODES = {
     "unsigned int": "u4",
     "float": "f4",
     "size_t": "u8",
+    "uint8_t": "u1",
+    "uint32_t": "u4",
     "uint64_t": "u8",
+    "void*": "i8",
 }
 HANDLES = {"cudaStream_t", "cudaEvent_t", "ncclComm_t", "ncclWindow_t", "ncclParamHandle_t"}
+BY_VALUE = {"ncclUniqueId", "ncclTeam_t", "ncclMultimemHandle_t"}
+# For each result that is no status: its Python type, and how it is made from `returned`.
+RESULTS = {
+    "const char*": ("str", "native.text(returned)"),
+    "int": ("int", "returned"),
+    "ncclTeam_t": ("Team", "Team.from_ptr(<size_t>&returned)"),
+}
+# The C header gives these no name, so neither does nccl.bindings.
+UNNAMED = {"ncclConfigExtKey_t", "ncclConfigExtValue_t"}
+# The names that nccl4py has spelt in a second way.
+ALIASES = {"RedOp_dummy": "RedOpDummy", "Window_vidmem": "WindowVidmem"}
 
 DOC = r"(?:^# (?P<doc>.*)\n)?"
 FUNCTION = re.compile(
@@ -40,6 +54,7 @@ TYPE = re.compile(
     r"(?P<body>(?:    .*\n)+)",
     re.MULTILINE,
 )
+TYPEDEF = re.compile(r"^ctypedef (?P<target>[\w*]+) (?P<name>\w+)$", re.MULTILINE)
 FIELD = re.compile(
     r" *(?P<ctype>.+?) (?P<name>\w+)(?:\[(?P<length>\d+)\])?"
     r"(?:  # (?:= (?P<default>[^,]+))?(?:, )?(?:since (?P<since>\d+))?)?"
@@ -47,12 +62,13 @@ FIELD = re.compile(
 
 
 def snake_case(name: str) -> str:
-    words = name.removeprefix("nccl").replace("CTA", "Cta")
-    return re.sub(r"(?<!^)(?=[A-Z])", "_", words).lower()
+    words = name.removeprefix("nccl").replace("CTA", "Cta").replace("LLA2A", "LlA2a")
+    return re.sub(r"(?<=[^4])(?=[A-Z])", "_", words).lower()  # stride4G is one word
 
 
 def class_name(c_name: str) -> str:
-    return c_name.removeprefix("nccl").removesuffix("_t").replace("_dummy", "Dummy")
+    first, *rest = c_name.removeprefix("nccl").removesuffix("_t").split("_")
+    return first + "".join(map(str.capitalize, rest))
 
 
 @dataclass
@@ -75,7 +91,7 @@ class Parameter:
     @property
     def is_memory(self) -> bool:
         """Whether Python may pass an object that holds the memory, as well as its address."""
-        return not self.is_raw_address and (self.ctype[-1] == "*" or self.ctype == "ncclUniqueId")
+        return not self.is_raw_address and (self.ctype[-1] == "*" or self.ctype in BY_VALUE)
 
 
 @dataclass
@@ -135,6 +151,15 @@ def c_stub(function: Function) -> str:
     body = [f"global _{name}", *look_up(name)]
     if function.takes("cudaStream_t"):
         body += ["if comm == NULL:", "    return <ncclResult_t>native.refuse_null_comm()"]
+    if name.startswith("ncclTeam"):
+        body += ["if comm == NULL:", f'    native.raise_null_comm("{name}")']
+    if name == "ncclDevCommCreate":
+        body += [
+            "cdef ncclDevCommRequirements_t fitted",
+            "with gil:",
+            "    if reqs != NULL and layouts.fit_requirements(<size_t>reqs, <size_t>&fitted):",
+            "        reqs = &fitted",
+        ]
     if function.takes("cudaStream_t") or name.endswith(("Deregister", "Destroy")):
         body += ["if native.atomic_read(&native.due_threads):", "    native.issue_queued()"]
     if function.result != "ncclResult_t":
@@ -162,9 +187,10 @@ def python_call(function: Function) -> str:
         name = each.python_name
         if each.is_memory:
             declared.append(name)
-            before.append(f"cdef void* {name}_address = native.address_of({name})")
-            by_value = each.ctype == "ncclUniqueId"
-            cast = f"(<ncclUniqueId*>{name}_address)[0]"
+            by_value = each.ctype in BY_VALUE
+            find = "value_at" if by_value else "address_of"
+            before.append(f"cdef void* {name}_address = native.{find}({name})")
+            cast = f"(<{each.ctype}*>{name}_address)[0]"
             passed.append(cast if by_value else f"<{each.ctype}>{name}_address")
         else:
             plain = "int" if each.ctype.startswith("nccl") else each.ctype
@@ -176,7 +202,7 @@ def python_call(function: Function) -> str:
         after = ["if returned != 0:", f'    native.check(returned, "{function.name}")']
         after += ["return <int>returned"] if function.returns_status else []
     else:
-        after = [] if function.result == "void" else ["return native.text(returned)"]
+        after = [] if function.result == "void" else [f"return {RESULTS[function.result][1]}"]
     if function.result != "void":
         before.append(f"cdef {function.result} returned")
         call = f"returned = {call}"
@@ -195,7 +221,7 @@ def python_stub(function: Function) -> str:
         for each in function.parameters
     )
     result = "int" if function.returns_status else "None"
-    result = "str" if function.result == "const char*" else result
+    result = RESULTS[function.result][0] if function.result in RESULTS else result
     return f'def {function.python_name}({declared}) -> {result}:\n    """{docstring(function)}"""\n'
 
 
@@ -209,14 +235,16 @@ def python_enum(found: re.Match[str]) -> str:
     )
 
 
-def python_field(line: str, kinds: dict[str, str]) -> str:
+def python_field(line: str, struct: str, kinds: dict[str, str], typedefs: dict[str, str]) -> str:
     found = FIELD.fullmatch(line)
     if not found:
         raise SystemExit(f"cynccl.pxd: cannot read the field {line.strip()!r}")
-    ctype = found["ctype"]
+    ctype = typedefs.get(found["ctype"], found["ctype"])
     if ctype == "char*":
         field, arguments = "Text", []
-    elif ctype.endswith("*") or ctype in HANDLES:
+    elif ctype == f"{struct}*":
+        field, arguments = "Link", []
+    elif ctype.endswith("*") and not found["length"]:
         field, arguments = "Pointer", []
     elif kinds.get(ctype) in ("struct", "union"):
         field, arguments = "Nested", [class_name(ctype)]
@@ -233,10 +261,11 @@ def dtype_name(found: re.Match[str]) -> str:
     return f"{snake_case(class_name(found['name']))}_dtype"
 
 
-def python_struct(found: re.Match[str], kinds: dict[str, str]) -> str:
+def python_struct(found: re.Match[str], kinds: dict[str, str], typedefs: dict[str, str]) -> str:
     name = class_name(found["name"])
     bases = "Struct, union=True" if found["kind"] == "union" else "Struct"
-    fields = "".join(python_field(line, kinds) for line in found["body"].splitlines())
+    lines = found["body"].splitlines()
+    fields = "".join(python_field(line, found["name"], kinds, typedefs) for line in lines)
     header = f'class {name}({bases}):\n    """{found["doc"]}"""\n\n'
     return f"{header}{fields}\n\n{dtype_name(found)} = {name}._dtype\n"
 
@@ -244,17 +273,20 @@ def python_struct(found: re.Match[str], kinds: dict[str, str]) -> str:
 def declarations(source: str) -> list[str]:
     types = list(TYPE.finditer(source))
     kinds = {found["name"]: found["kind"] for found in types}
-    members = set(re.findall(r"^    (\w+) ", source, re.MULTILINE))
-    structs = [t for t in types if t["kind"] != "enum" and t["name"] not in members]
+    typedefs = {found["name"]: found["target"] for found in TYPEDEF.finditer(source)}
+    structs = [t for t in types if t["kind"] != "enum" and t["name"] not in UNNAMED]
     enums = [found for found in types if found["kind"] == "enum"]
     names = [class_name(found["name"]) for found in enums + structs]
     return [
         "from enum import IntEnum\n\n"
         "from nccl.bindings._internal.structs import (\n"
-        "    API_VERSION, SIZE, UNSET, Array, Nested, Number, Pointer, Struct, Text,\n)\n",
-        f"__all__ = {[*names, 'RedOp_dummy', *map(dtype_name, structs)]}\n",
-        *(python_enum(t) if t["kind"] == "enum" else python_struct(t, kinds) for t in types),
-        "RedOp_dummy = RedOpDummy  # nccl4py has had both spellings\n",
+        "    API_VERSION, SIZE, UNSET, Array, Link, Nested, Number, Pointer, Struct, Text,\n)\n",
+        f"__all__ = {[*names, *ALIASES, *map(dtype_name, structs)]}\n",
+        *(
+            python_enum(t) if t["kind"] == "enum" else python_struct(t, kinds, typedefs)
+            for t in types
+        ),
+        "".join(f"{alias} = {name}\n" for alias, name in ALIASES.items()),
     ]
 
 
@@ -270,14 +302,16 @@ def generate() -> None:
     functions = read_functions(source)
     native = "from nccl.bindings._internal cimport native\n"
     public = f"__all__ = {[each.python_name for each in functions if not each.wrapped]}\n"
+    team = "from nccl.bindings._internal.declarations import Team\n"
+    layouts = "from nccl.bindings._internal import layouts\n"
     cimports = (
         "from libc.stdint cimport *\nfrom nccl.bindings cimport cynccl\n"
         f"from nccl.bindings.cynccl cimport *\n{native}"
     )
-    write("cynccl.pyx", [native, *map(c_stub, functions)])
-    write("_internal/calls.pyx", [cimports, public, *map(python_call, functions)])
+    write("cynccl.pyx", [native, layouts, *map(c_stub, functions)])
+    write("_internal/calls.pyx", [cimports, team, public, *map(python_call, functions)])
     stubs = map(python_stub, functions)
-    write("_internal/calls.pyi", ["from typing import SupportsIndex\n", public, *stubs])
+    write("_internal/calls.pyi", ["from typing import SupportsIndex\n", team, public, *stubs])
     write("_internal/declarations.py", declarations(source))
 
 

@@ -49,6 +49,25 @@ STRUCTS = {
         "NCCL_ENCRYPTION_CONFIG",
     ),
     "ncclCommProperties_t": ("CommProperties", "comm_properties_dtype", "NCCL_COMM_PROPERTIES"),
+    "ncclDevCommRequirements_t": (
+        "DevCommRequirements",
+        "dev_comm_requirements_dtype",
+        "NCCL_DEV_COMM_REQUIREMENTS",
+    ),
+    "ncclDevComm_t": ("DevComm", "dev_comm_dtype", None),
+    "ncclDevResourceRequirements_t": (
+        "DevResourceRequirements",
+        "dev_resource_requirements_dtype",
+        None,
+    ),
+    "ncclTeamRequirements_t": ("TeamRequirements", "team_requirements_dtype", None),
+    "ncclTeam_t": ("Team", "team_dtype", None),
+    "ncclMultimemHandle_t": ("MultimemHandle", "multimem_handle_dtype", None),
+    "ncclLsaBarrierHandle_t": ("LsaBarrierHandle", "lsa_barrier_handle_dtype", None),
+    "ncclCftBarrierHandle_t": ("CftBarrierHandle", "cft_barrier_handle_dtype", None),
+    "ncclGinBarrierHandle_t": ("GinBarrierHandle", "gin_barrier_handle_dtype", None),
+    "ncclLLA2AHandle_t": ("LLA2AHandle", "ll_a2a_handle_dtype", None),
+    "ncclResourceWindow_vidmem_t": ("ResourceWindowVidmem", "resource_window_vidmem_dtype", None),
 }
 # The header leaves the types of these two members unnamed.
 UNNAMED = {
@@ -79,17 +98,21 @@ def release_values(rocm: str) -> dict[str, int]:
     return values
 
 
+def bare(name: str) -> str:
+    return name.lower().replace("_", "")
+
+
 def dtype_layout(struct: str) -> list[tuple[str, int, int]]:
     """Each field of the built package's dtype: its name, in bare letters, offset and size."""
     dtype: np.dtype = getattr(nccl.bindings, STRUCTS[struct][1])
     return [
-        (name.removesuffix("_handle").replace("_", ""), dtype.fields[name][1], dtype[name].itemsize)
+        (bare(name.replace("event_handle", "event")), dtype.fields[name][1], dtype[name].itemsize)
         for name in dtype.names
     ]
 
 
 def flat(layout: dict[str, tuple[int, int]]) -> list[tuple[str, int, int]]:
-    return [(name.lower(), offset, size) for name, (offset, size) in layout.items()]
+    return [(bare(name), offset, size) for name, (offset, size) in layout.items()]
 
 
 @each_release
@@ -153,7 +176,14 @@ class Header:
 
     INCLUDES = "".join(
         f"#include <{name}.h>\n"
-        for name in ("stdbool", "stddef", "stdio", "nccl", "nccl_device/host")
+        for name in (
+            "stdbool",
+            "stddef",
+            "stdio",
+            "nccl",
+            "nccl_device/host",
+            "nccl_device/impl/ll_a2a__types",
+        )
     )
 
     def __init__(self, folder: Path) -> None:
@@ -170,10 +200,12 @@ class Header:
         return subprocess.check_output(command, input=source, text=True)
 
     def functions(self) -> Api:
-        """All of nccl.h's functions, and the one that we take from the device API's header."""
+        """All of nccl.h's functions, and those that we take from the device API's header."""
         functions = read_functions(self._compile("#include <nccl.h>\n", "-E", "-P"))
         everything = read_functions(self._compile(self.INCLUDES, "-E", "-P"))
-        return Api(functions | {"ncclCommQueryProperties": everything["ncclCommQueryProperties"]})
+        return Api(
+            functions | {name: each for name, each in everything.items() if name in OURS.functions}
+        )
 
     def evaluate(self, expressions: list[str]) -> list[int]:
         lines = "".join(f'printf("%lld\\n", (long long)({each}));\n' for each in expressions)
@@ -211,7 +243,8 @@ def test_enum_values_against_the_header(header):
     assert value_differences(OURS, dict(zip(names, header.evaluate(names), strict=True))) == []
 
 
-@pytest.mark.parametrize("struct", OURS.structs)
+# test_device_layouts.py checks the window, which is declared as an older version has it.
+@pytest.mark.parametrize("struct", [name for name in OURS.structs if name != "ncclWindow_vidmem_t"])
 def test_structs_against_the_header(header, struct):
     size, layout = header.layout(struct, list(OURS.layout(struct)))
     assert (OURS.size(struct), OURS.layout(struct)) == (size, layout)

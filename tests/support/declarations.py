@@ -18,9 +18,10 @@ _SCALARS = {
     "bool": ctypes.c_bool,
     "int": ctypes.c_int,
     "unsigned int": ctypes.c_uint,
+    "uint8_t": ctypes.c_uint8,
+    "uint32_t": ctypes.c_uint32,
     "uint64_t": ctypes.c_uint64,
     "float": ctypes.c_float,
-    "cudaEvent_t": ctypes.c_void_p,
 }
 
 #: A parameter or a field: its type (with any array length) and its name.
@@ -35,6 +36,7 @@ class Api:
     enums: dict[str, dict[str, int | None]] = field(default_factory=dict)
     structs: dict[str, list[Variable]] = field(default_factory=dict)
     unions: set[str] = field(default_factory=set)
+    typedefs: dict[str, str] = field(default_factory=dict)
 
     @property
     def values(self) -> dict[str, int | None]:
@@ -44,6 +46,7 @@ class Api:
         """The ctypes type that lays a type out as C does."""
         if array := re.fullmatch(r"(.+)\[(\d+)\]", name):
             return self.c_type(array[1]) * int(array[2])
+        name = self.typedefs.get(name, name)
         if name in self.structs:
             base = ctypes.Union if name in self.unions else ctypes.Structure
             fields = [(member, self.c_type(kind)) for kind, member in self.structs[name]]
@@ -77,7 +80,7 @@ def _variable(text: str) -> Variable:
 
 def read_functions(text: str) -> dict[str, tuple[str, list[Variable]]]:
     """The nccl functions of a .pxd file without comments, or of a preprocessed header."""
-    found = re.findall(r"^(?:cdef +)?([\w *]+?[ *])(nccl\w+)\(([^()]*)\)", text, re.MULTILINE)
+    found = re.findall(r"^ *(?:cdef +)?([\w *]+?[ *])(nccl\w+)\(([^()]*)\)", text, re.MULTILINE)
     return {
         name: (
             _type(result),
@@ -91,6 +94,8 @@ def read_pxd(text: str) -> Api:
     text = re.sub(r"#.*", "", text)
     text = "".join(f"{line.rstrip()}\n" for line in text.splitlines() if line.strip())
     api = Api(read_functions(text))
+    simple = re.findall(r"^ctypedef (void\*|uint32_t) (\w+)$", text, re.MULTILINE)
+    api.typedefs = {name: target for target, name in simple}
     block = r"^( *)(?:cdef|ctypedef) (enum|struct|union) (\w+):\n((?:\1 +.*\n)+)"
     for _, kind, name, body in re.findall(block, text, re.MULTILINE):
         name, lines = _type(name), [line.strip() for line in body.splitlines()]

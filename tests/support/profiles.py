@@ -43,6 +43,13 @@ _FUNCTIONS = {
 }
 # Where the last field of ncclConfig_t ends.
 _CONFIG_END = {22005: 44, 22606: 48, 22707: 72, 22803: 80, 23004: 92}
+# The device API, as read in RCCL's source. No hip-python declares it.
+_OUTSIDE_THE_HEADER = {
+    22803: """DevCommCreate DevCommDestroy TeamWorld TeamLsa TeamRail TeamRankToWorld TeamRankToLsa
+        LsaBarrierCreateRequirement LLA2ACalcSlots LLA2ACreateRequirement""",
+    23004: """CommQueryProperties GinBarrierCreateRequirement GetPeerDevicePointer
+        GetLsaDevicePointer GetLsaMultimemDevicePointer GetMultimemDevicePointer""",
+}
 
 # The parameters of the functions that take a config.
 _CONFIG_TAKERS = {
@@ -121,16 +128,19 @@ def version_code(rocm: str) -> int:
     return major * 10000 + minor * 100 + patch
 
 
-def symbols(rocm: str) -> set[str]:
-    """The functions of the release's RCCL."""
-    code = version_code(rocm)
-    added = (names for since, names in _FUNCTIONS.items() if since <= code)
+def _added_by(rocm: str, table: dict[int, str]) -> set[str]:
+    added = (names for since, names in table.items() if since <= version_code(rocm))
     return {f"nccl{name}" for names in added for name in names.split()}
 
 
+def symbols(rocm: str) -> set[str]:
+    """The functions of the release's RCCL."""
+    return _added_by(rocm, _FUNCTIONS)
+
+
 def exported(rocm: str) -> set[str]:
-    """Those, and the one that we bind which its rccl.h leaves out."""
-    return symbols(rocm) | ({"ncclCommQueryProperties"} if version_code(rocm) >= 23004 else set())
+    """Those, and the ones that we bind which its rccl.h leaves out."""
+    return symbols(rocm) | _added_by(rocm, _OUTSIDE_THE_HEADER)
 
 
 def config_end(rocm: str) -> int:
@@ -170,11 +180,11 @@ def build(rocm: str, folder: str | os.PathLike[str], *, host: Path | None = None
     return target
 
 
-def _source(rocm: str, host: Path, names: Collection[str]) -> str:
+def _source(rocm: str, host: Path, names: Collection[str], version: int = 0) -> str:
     escaped_path = "".join(f"\\{byte:03o}" for byte in os.fsencode(host))
     lines = [
         f'#define HOST_PATH "{escaped_path}"',
-        f"#define VERSION_CODE {version_code(rocm)}",
+        f"#define VERSION_CODE {version or version_code(rocm)}",
         f"#define CONFIG_END {config_end(rocm)}",
         f"#define CONFIG_SIZE {config_size(rocm)}",
         _PRELUDE,

@@ -67,6 +67,10 @@ def test_every_upstream_name_and_call_works(release, layer):
     assert not unexplained, "\n".join(unexplained)
 
 
+def test_only_the_kernel_languages_are_missing_from_the_newest_release():
+    assert differences(RELEASES[-1]) == {"nccl.core.device": "missing"}
+
+
 def test_every_exception_is_needed():
     names = [name for release in RELEASES for name in differences(release)]
     assert [p for p in exceptions() if not any(covers(p, name) for name in names)] == []

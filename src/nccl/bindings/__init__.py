@@ -11,5 +11,6 @@ from nccl.bindings.rocm_extensions import *  # noqa: F403
 if TYPE_CHECKING:  # mypy cannot follow an __all__ that is put together
     from nccl.bindings._internal.calls import *  # noqa: F403
     from nccl.bindings._internal.declarations import *  # noqa: F403
+    from nccl.bindings._internal.device import *  # noqa: F403
 else:
     __all__ = nccl.__all__ + rocm_extensions.__all__

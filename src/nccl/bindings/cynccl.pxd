@@ -582,3 +582,260 @@ cdef ncclResult_t ncclParamGetAllParameterKeys(
 
 # Print every parameter of the library.
 cdef void ncclParamDumpAll() except* nogil
+
+# The device API's host side. LSA peers are those whose memory a kernel can load and store, and GIN
+# is networking that a kernel starts. Multimem (multicast memory) and CFT need NVIDIA's hardware.
+
+ctypedef uint32_t ncclDevResourceHandle
+ctypedef uint32_t ncclDevResourceHandle_t
+ctypedef uint32_t ncclGinSignal_t
+ctypedef uint32_t ncclGinCounter_t
+ctypedef uint32_t ncclCftLeId
+ctypedef uint32_t ncclCftLeId_t
+ctypedef void* ncclDevCommWindowTable_t
+ctypedef void* ncclGinWindow_t
+
+# How the ranks of a CFT team are arranged.
+ctypedef enum ncclCftTeamMode_t:  # prefix NCCL_CFT_TEAM_
+    NCCL_CFT_TEAM_FLAT = 0
+    NCCL_CFT_TEAM_HIER_MULTIMEM = 1
+    NCCL_CFT_TEAM_HIER_LSA = 2
+
+# The bits of the requirement cftCaps.
+ctypedef enum ncclCftCap_t:  # prefix NCCL_CFT_
+    NCCL_CFT_NONE = 0
+    NCCL_CFT = 1
+    NCCL_CFT_MULTIMEM = 2
+
+# How a kernel's GIN barrier signals its peers.
+ctypedef enum ncclGinBarrierOptions_t:  # prefix NCCL_
+    NCCL_GIN_BARRIER_DEFAULT = 0
+    NCCL_GIN_BARRIER_SIGNAL_EFFICIENT = 1
+
+# What a kernel's GIN signal does to its target.
+ctypedef enum ncclGinSignalOp_t:  # prefix ncclGinSignal
+    ncclGinSignalInc = 0
+    ncclGinSignalAdd = 1
+
+# Evenly spaced ranks of a communicator, and this rank's place among them.
+ctypedef struct ncclTeam_t:
+    int nRanks
+    int rank
+    int stride
+
+# A team's multicast mapping.
+ctypedef struct ncclMultimemHandle_t:
+    void* mcBasePtr
+
+# Barriers among LSA peers.
+ctypedef struct ncclLsaBarrierHandle_t:
+    ncclDevResourceHandle_t bufHandle
+    int nBarriers
+
+# Barriers over CFT.
+ctypedef struct ncclCftBarrierHandle_t:
+    ncclDevResourceHandle_t bufHandle
+    int nBarriers
+
+# Barriers over GIN.
+ctypedef struct ncclGinBarrierHandle_t:
+    ncclGinSignal_t signal0
+    ncclDevResourceHandle_t unused
+
+# The slots of a low-latency all-to-all.
+ctypedef struct ncclLLA2AHandle_t:
+    ncclDevResourceHandle_t bufHandle
+    uint32_t nSlots
+
+# One team that a device communicator is to serve, in a linked list.
+ctypedef struct ncclTeamRequirements_t:
+    ncclTeamRequirements_t* next
+    ncclTeam_t team
+    c_bool multimem
+    ncclMultimemHandle_t* outMultimemHandle
+
+ctypedef ncclTeamRequirements_t ncclTeamRequirements
+
+# One resource that a device communicator is to have, in a linked list.
+ctypedef struct ncclDevResourceRequirements_t:
+    ncclDevResourceRequirements_t* next
+    size_t bufferSize
+    size_t bufferAlign
+    ncclDevResourceHandle_t* outBufferHandle
+    int ginSignalCount  # since 22807
+    int ginCounterCount  # since 22807
+    ncclGinSignal_t* outGinSignalStart  # since 22807
+    ncclGinCounter_t* outGinCounterStart  # since 22807
+
+ctypedef ncclDevResourceRequirements_t ncclDevResourceRequirements
+
+# What a device communicator is to have. An older library is given a copy in its own layout.
+ctypedef struct ncclDevCommRequirements_t:
+    size_t size  # = SIZE, since 22900
+    unsigned int magic  # = 0xCAFEBEEF, since 22900
+    unsigned int version  # = API_VERSION, since 22900
+    ncclDevResourceRequirements_t* resourceRequirementsList
+    ncclTeamRequirements_t* teamRequirementsList
+    c_bool lsaMultimem
+    int barrierCount  # since 22807
+    int lsaBarrierCount
+    int railGinBarrierCount  # since 22807
+    int lsaLLA2ABlockCount  # since 22807
+    int lsaLLA2ASlotCount  # since 22807
+    c_bool ginForceEnable  # since 22807
+    int ginContextCount  # = 4, since 22807
+    int ginSignalCount  # since 22807
+    int ginCounterCount  # since 22807
+    ncclGinConnectionType_t ginConnectionType  # since 22907
+    c_bool ginExclusiveContexts  # since 22907
+    int ginQueueDepth  # since 22907
+    int ginTrafficClass  # = UNSET, since 23000
+    int worldGinBarrierCount  # since 23000
+    c_bool ginStrongSignalsRequired  # = True, since 23007
+    c_bool ginVaSignalsRequired  # = True, since 23007
+    int ginCustomStride  # = 1, since 23100
+    ncclGinType_t ginType  # since 23100
+    c_bool useRuntimeVersion  # since 23100
+    int cftCaps  # since 23100
+    int cftBarrierCount  # since 23100
+    int* ginCustomArray  # since 23206
+    int ginCustomArrayCount  # since 23206
+
+# A window as kernels see it, as far as NCCL 2.29 has it.
+ctypedef struct ncclWindow_vidmem_t:
+    void* winHost
+    void* lsaFlatBase
+    int lsaRank
+    int worldRank
+    uint32_t stride4G
+    uint32_t mcOffset4K
+    uint32_t ginOffset4K  # since 22807
+    ncclGinWindow_t ginWins[4]  # since 22807
+
+# The window that holds a device communicator's resources.
+ctypedef struct ncclResourceWindow_vidmem_t:
+    void* lsaFlatBase
+    uint32_t stride4G
+    uint32_t mcOffset4K
+
+# A communicator as kernels see it, in the newest layout. An older library writes its own.
+ctypedef struct ncclDevComm_t:
+    unsigned int magic  # since 23000
+    unsigned int version  # since 23000
+    int rank
+    int nRanks
+    uint32_t nRanks_rcp32
+    int lsaRank
+    int lsaSize
+    uint32_t lsaSize_rcp32
+    ncclDevCommWindowTable_t windowTable
+    ncclWindow_t resourceWindow
+    ncclResourceWindow_vidmem_t resourceWindow_inlined  # since 23100
+    ncclGinBarrierHandle_t hybridDenseGinBarrier  # since 23100
+    ncclMultimemHandle_t lsaMultimem
+    ncclLsaBarrierHandle_t lsaBarrier
+    ncclGinBarrierHandle_t railGinBarrier  # since 22807
+    uint8_t ginConnectionCount  # since 22907
+    uint8_t backendIndex  # since 23100
+    uint8_t ginNetDeviceTypes[4]  # since 22807
+    void* ginHandles[4]  # since 22807
+    int ginSignalCount  # since 22807
+    int ginCounterCount  # since 22807
+    uint64_t* ginSignalShadows  # since 22807
+    uint32_t ginContextCount  # since 22907
+    int ginConnectionStride  # since 23100
+    int ginContextStride  # since 23100
+    c_bool ginStrongLegacySignals  # since 23007
+    uint32_t* abortFlag  # since 22907
+    ncclLsaBarrierHandle_t hybridLsaBarrier  # since 23000
+    ncclGinBarrierHandle_t hybridRailGinBarrier  # since 23000
+    ncclGinBarrierHandle_t worldGinBarrier  # since 23000
+    uint32_t ginConnectionStride_rcp32  # since 23100
+    int cftRank  # since 23100
+    int cftSize  # since 23100
+    int cftMultimemRank  # since 23100
+    int cftMultimemSize  # since 23100
+    uint32_t cftMultimemSize_rcp32  # since 23100
+    ncclCftLeId ucLeId  # since 23100
+    ncclCftLeId mcLeId  # since 23100
+    ncclCftBarrierHandle_t cftBarrier  # since 23100
+    ncclCftBarrierHandle_t cftMultimemBarrier  # since 23100
+
+cdef ncclResult_t ncclDevCommCreate(
+    ncclComm_t comm, const ncclDevCommRequirements_t* reqs, ncclDevComm_t* outDevComm
+) except?_NCCLRESULT_T_INTERNAL_LOADING_ERROR nogil  # wrapped
+
+# Free a device communicator.
+cdef ncclResult_t ncclDevCommDestroy(
+    ncclComm_t comm, const ncclDevComm_t* devComm
+) except?_NCCLRESULT_T_INTERNAL_LOADING_ERROR nogil
+
+# The team of all ranks.
+cdef ncclTeam_t ncclTeamWorld(ncclComm_t comm) except* nogil
+
+# The team of this rank's LSA peers.
+cdef ncclTeam_t ncclTeamLsa(ncclComm_t comm) except* nogil
+
+# The team of the ranks that have this rank's place in their LSA teams.
+cdef ncclTeam_t ncclTeamRail(ncclComm_t comm) except* nogil
+
+# The team that CFT reaches.
+cdef ncclTeam_t ncclTeamCft(ncclComm_t comm, ncclCftTeamMode_t mode) except* nogil
+
+# The team that CFT reaches by multicast.
+cdef ncclTeam_t ncclTeamCftMultimem(ncclComm_t comm) except* nogil
+
+# The communicator's number for a member of a team.
+cdef int ncclTeamRankToWorld(ncclComm_t comm, ncclTeam_t team, int rank) except?-42 nogil
+
+# The LSA team's number for a member of a team.
+cdef int ncclTeamRankToLsa(ncclComm_t comm, ncclTeam_t team, int rank) except?-42 nogil
+
+# Fill in the request for LSA barriers. Creating the device communicator completes the handle.
+cdef ncclResult_t ncclLsaBarrierCreateRequirement(
+    ncclTeam_t team, int nBarriers, ncclLsaBarrierHandle_t* outHandle,
+    ncclDevResourceRequirements_t* outReq
+) except?_NCCLRESULT_T_INTERNAL_LOADING_ERROR nogil
+
+# Fill in the request for GIN barriers. Creating the device communicator completes the handle.
+cdef ncclResult_t ncclGinBarrierCreateRequirement(
+    ncclComm_t comm, ncclTeam_t team, int nBarriers, ncclGinBarrierHandle_t* outHandle,
+    ncclDevResourceRequirements_t* outReq
+) except?_NCCLRESULT_T_INTERNAL_LOADING_ERROR nogil
+
+# How many slots a low-latency all-to-all needs for so many elements of so many bytes.
+cdef int ncclLLA2ACalcSlots(int maxElts, int maxEltSize) except?-42 nogil
+
+# Fill in the request for such slots. Creating the device communicator completes the handle.
+cdef ncclResult_t ncclLLA2ACreateRequirement(
+    int nBlocks, int nSlots, ncclLLA2AHandle_t* outHandle, ncclDevResourceRequirements_t* outReq
+) except?_NCCLRESULT_T_INTERNAL_LOADING_ERROR nogil
+
+cdef ncclResult_t ncclGetPeerDevicePointer(
+    ncclWindow_t window, size_t offset, int peer, void** outPtr
+) except?_NCCLRESULT_T_INTERNAL_LOADING_ERROR nogil  # wrapped
+
+cdef ncclResult_t ncclGetLsaDevicePointer(
+    ncclWindow_t window, size_t offset, int lsaRank, void** outPtr
+) except?_NCCLRESULT_T_INTERNAL_LOADING_ERROR nogil  # wrapped
+
+cdef ncclResult_t ncclGetLsaMultimemDevicePointer(
+    ncclWindow_t window, size_t offset, void** outPtr
+) except?_NCCLRESULT_T_INTERNAL_LOADING_ERROR nogil  # wrapped
+
+cdef ncclResult_t ncclGetMultimemDevicePointer(
+    ncclWindow_t window, size_t offset, ncclMultimemHandle_t multimem, void** outPtr
+) except?_NCCLRESULT_T_INTERNAL_LOADING_ERROR nogil  # wrapped
+
+cdef ncclResult_t ncclGetPeerDeviceLeInfo(
+    ncclWindow_t window, size_t offset, int peerWorld, ncclCftLeId* leId, size_t* leOffset
+) except?_NCCLRESULT_T_INTERNAL_LOADING_ERROR nogil  # wrapped
+
+cdef ncclResult_t ncclGetCftDeviceLeInfo(
+    ncclWindow_t window, size_t offset, int peerCft, ncclTeam_t cftTeam, ncclCftLeId* leId,
+    size_t* leOffset
+) except?_NCCLRESULT_T_INTERNAL_LOADING_ERROR nogil  # wrapped
+
+cdef ncclResult_t ncclGetMultimemDeviceLeInfo(
+    ncclWindow_t window, size_t offset, ncclCftLeId* leId, size_t* leOffset
+) except?_NCCLRESULT_T_INTERNAL_LOADING_ERROR nogil  # wrapped

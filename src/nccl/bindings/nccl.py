@@ -11,14 +11,13 @@ address that it is given.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, SupportsIndex
 
 from nccl import _library
 from nccl._errors import NCCLError
-from nccl.bindings._internal import calls, declarations, symbols
-from nccl.bindings._internal.arguments import checked_ids, is_address
+from nccl.bindings._internal import calls, declarations, device, symbols
+from nccl.bindings._internal.arguments import checked_ids, is_address, output
 from nccl.bindings._internal.calls import *  # noqa: F403
 from nccl.bindings._internal.constructors import (
     comm_get_unique_id,
@@ -33,6 +32,7 @@ from nccl.bindings._internal.constructors import (
 )
 from nccl.bindings._internal.declarations import *  # noqa: F403
 from nccl.bindings._internal.declarations import CommProperties, Result, SimInfo, UniqueId
+from nccl.bindings._internal.device import *  # noqa: F403
 from nccl.bindings._internal.handles import Comm, Window
 from nccl.bindings._internal.native import address
 from nccl.bindings._internal.older_forms import PointerBox
@@ -74,12 +74,7 @@ __all__ = [
 ]
 __all__ += calls.__all__
 __all__ += declarations.__all__
-
-
-def _output(ctype: Any, call: Callable[[Any], object]) -> int:
-    slot = ctype()
-    call(slot)
-    return slot.value or 0
+__all__ += device.__all__
 
 
 def check_status(status: int) -> None:
@@ -95,7 +90,7 @@ def get_library_path() -> Path:
 
 def get_version() -> int:
     """The library's version code: major * 10000 + minor * 100 + patch."""
-    return _output(ctypes.c_int, calls.get_version)
+    return output(ctypes.c_int, calls.get_version)
 
 
 def get_unique_id(unique_id: Any = None) -> Any:
@@ -109,32 +104,32 @@ def get_unique_id(unique_id: Any = None) -> Any:
 
 def mem_alloc(size: int) -> int:
     """Allocate memory that suits every kind of registration, and return its address."""
-    return _output(ctypes.c_void_p, lambda out: calls.mem_alloc(out, size))
+    return output(ctypes.c_void_p, lambda out: calls.mem_alloc(out, size))
 
 
 def comm_get_async_error(comm: SupportsIndex) -> int:
     """The communicator's state as a `Result` code."""
-    return _output(ctypes.c_int, lambda out: calls.comm_get_async_error(comm, out))
+    return output(ctypes.c_int, lambda out: calls.comm_get_async_error(comm, out))
 
 
 def comm_count(comm: SupportsIndex) -> int:
     """The number of ranks."""
-    return _output(ctypes.c_int, lambda out: calls.comm_count(comm, out))
+    return output(ctypes.c_int, lambda out: calls.comm_count(comm, out))
 
 
 def comm_cu_device(comm: SupportsIndex) -> int:
     """The index of the communicator's GPU; -1 on the host backend."""
-    return _output(ctypes.c_int, lambda out: calls.comm_cu_device(comm, out))
+    return output(ctypes.c_int, lambda out: calls.comm_cu_device(comm, out))
 
 
 def comm_user_rank(comm: SupportsIndex) -> int:
     """This rank's number."""
-    return _output(ctypes.c_int, lambda out: calls.comm_user_rank(comm, out))
+    return output(ctypes.c_int, lambda out: calls.comm_user_rank(comm, out))
 
 
 def comm_mem_stats(comm: SupportsIndex, stat: int) -> int:
     """The figure that a `CommMemStat` names."""
-    return _output(ctypes.c_uint64, lambda out: calls.comm_mem_stats(comm, stat, out))
+    return output(ctypes.c_uint64, lambda out: calls.comm_mem_stats(comm, stat, out))
 
 
 def comm_query_properties(comm: SupportsIndex, props: object = None) -> Any:
@@ -149,19 +144,19 @@ def comm_query_properties(comm: SupportsIndex, props: object = None) -> Any:
 
 def comm_register(comm: SupportsIndex, buff: int, size: int) -> int:
     """Register `size` bytes for zero-copy transfers, and return the registration's handle."""
-    return _output(ctypes.c_void_p, lambda out: calls.comm_register(comm, buff, size, out))
+    return output(ctypes.c_void_p, lambda out: calls.comm_register(comm, buff, size, out))
 
 
 def win_get_user_ptr(comm: SupportsIndex, win: SupportsIndex) -> int:
     """The address that a window was registered with."""
-    return _output(ctypes.c_void_p, lambda out: calls.win_get_user_ptr(comm, win, out))
+    return output(ctypes.c_void_p, lambda out: calls.win_get_user_ptr(comm, win, out))
 
 
 def red_op_create_pre_mul_sum(
     scalar: int, datatype: int, residence: int, comm: SupportsIndex
 ) -> int:
     """A sum that first multiplies this rank's input by the value at the address `scalar`."""
-    return _output(
+    return output(
         ctypes.c_int,
         lambda out: calls.red_op_create_pre_mul_sum(out, scalar, datatype, residence, comm),
     )

@@ -14,9 +14,17 @@ from nccl._errors import (
 from nccl._version import __version__
 from nccl._versions import LibraryInfo, Version, VersionInfo, get_version, show_versions
 from nccl.bindings import Result
-from nccl.core._device_api import *  # noqa: F403
 from nccl.core._features import backend, features, supports
-from nccl.core.communicator import CallRecord, Communicator, NCCLCommProperties
+from nccl.core.communicator import (
+    CallRecord,
+    Communicator,
+    GinBarrierRequirement,
+    LLA2ARequirement,
+    LsaBarrierRequirement,
+    NCCLCommProperties,
+    NCCLDevCommRequirements,
+    TeamRequirement,
+)
 from nccl.core.config import NCCLCollConfig, NCCLConfig, VendorOption, WaitSignalDesc
 from nccl.core.constants import (
     CURRENT_STREAM,
@@ -31,7 +39,18 @@ from nccl.core.group import GroupSimInfo, group, group_end, group_simulate_end, 
 from nccl.core.interop import cupy, torch
 from nccl.core.memory import mem_alloc, mem_free
 from nccl.core.params import dump_params, params
-from nccl.core.resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle
+from nccl.core.resources import (
+    CftLeInfo,
+    CustomRedOp,
+    DevCommResource,
+    GinBarrierHandle,
+    LLA2AHandle,
+    LsaBarrierHandle,
+    MultimemHandle,
+    RegisteredBufferHandle,
+    RegisteredWindowHandle,
+)
+from nccl.core.team import NCCLTeam
 from nccl.core.typing import (
     AVG,
     BFLOAT16,
@@ -56,6 +75,8 @@ from nccl.core.typing import (
     UINT32,
     UINT64,
     NcclBufferSpec,
+    NcclCftCap,
+    NcclCftTeamMode,
     NcclCommMemStat,
     NcclDataType,
     NcclDeviceSpec,
@@ -98,22 +119,35 @@ __all__ = [
     "UINT64",
     "CTAPolicy",
     "CallRecord",
+    "CftLeInfo",
     "CommShrinkFlag",
     "CommSuspendFlag",
     "Communicator",
     "CustomRedOp",
+    "DevCommResource",
     "FunctionNotFoundError",
+    "GinBarrierHandle",
+    "GinBarrierRequirement",
     "GroupSimInfo",
     "HIPError",
+    "LLA2AHandle",
+    "LLA2ARequirement",
     "LibraryInfo",
+    "LsaBarrierHandle",
+    "LsaBarrierRequirement",
+    "MultimemHandle",
     "NCCLBaseError",
     "NCCLCollConfig",
     "NCCLCommProperties",
     "NCCLConfig",
+    "NCCLDevCommRequirements",
     "NCCLEncryptionConfig",
     "NCCLError",
+    "NCCLTeam",
     "NCCLTimeoutError",
     "NcclBufferSpec",
+    "NcclCftCap",
+    "NcclCftTeamMode",
     "NcclCommMemStat",
     "NcclDataType",
     "NcclDeviceSpec",
@@ -133,6 +167,7 @@ __all__ = [
     "RegisteredBufferHandle",
     "RegisteredWindowHandle",
     "Result",
+    "TeamRequirement",
     "UniqueId",
     "VendorOption",
     "Version",

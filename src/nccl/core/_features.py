@@ -23,6 +23,9 @@ FEATURES = {
     "signals": "ncclSignal",
     "params": "ncclParamGetParameter",
     "properties": "ncclCommQueryProperties",
+    "device_api": "ncclDevCommCreate",
+    "peer_pointers": "ncclGetPeerDevicePointer",
+    "cft": "ncclTeamCft",
     "collective_config": "ncclAllReduceConfig",
     "encryption": "ncclSetEncryption",
 }

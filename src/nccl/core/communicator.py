@@ -17,9 +17,8 @@ from nccl._integers import integer
 from nccl._waiting import resolve_timeout, wait_until
 from nccl.bindings import Result
 from nccl.bindings._internal import symbols
-from nccl.core import _creation, _objects, _properties, _registration
+from nccl.core import _creation, _objects, _properties, _registration, _requirements, _teams
 from nccl.core._creation import Options
-from nccl.core._device_api import unsupported_method
 from nccl.core._engine.engine import (
     CommunicatorBase,
     Described,
@@ -29,11 +28,20 @@ from nccl.core._engine.engine import (
 )
 from nccl.core._engine.records import CallRecord
 from nccl.core._engine.states import State
+from nccl.core._features import supports
 from nccl.core._handle import stopping, teardown, watchdog
 from nccl.core._handle.blocking import BlockingCall, Destroy
 from nccl.core._handle.handle import CommHandle
 from nccl.core._handle.timeouts import checked_timeout
+from nccl.core._peer_arrays import Form
 from nccl.core._properties import NCCLCommProperties
+from nccl.core._requirements import (
+    GinBarrierRequirement,
+    LLA2ARequirement,
+    LsaBarrierRequirement,
+    NCCLDevCommRequirements,
+    TeamRequirement,
+)
 from nccl.core.config import (
     NCCLCollConfig,
     NCCLConfig,
@@ -43,9 +51,18 @@ from nccl.core.config import (
 )
 from nccl.core.constants import CURRENT_STREAM, CommShrinkFlag, CommSuspendFlag, WindowFlag
 from nccl.core.cuda import _devices_are_the_cpu, get_cuda_device
-from nccl.core.resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle, keeping
+from nccl.core.resources import (
+    CustomRedOp,
+    DevCommResource,
+    RegisteredBufferHandle,
+    RegisteredWindowHandle,
+    keeping,
+    release_unused_windows,
+)
+from nccl.core.team import NCCLTeam
 from nccl.core.typing import (
     NcclBufferSpec,
+    NcclCftTeamMode,
     NcclCommMemStat,
     NcclDataType,
     NcclGinType,
@@ -62,9 +79,14 @@ else:
 __all__ = [
     "CallRecord",
     "Communicator",
+    "GinBarrierRequirement",
+    "LLA2ARequirement",
+    "LsaBarrierRequirement",
     "NCCLCollConfig",
     "NCCLCommProperties",
     "NCCLConfig",
+    "NCCLDevCommRequirements",
+    "TeamRequirement",
     "VendorOption",
     "WaitSignalDesc",
 ]
@@ -534,7 +556,9 @@ class Communicator(CommunicatorBase):
         """Register memory from `mem_alloc` as a window. Every rank must call it."""
         handle = self._ready()
         view = Described(handle, buffer, "buffer", CURRENT_STREAM, written=True)
-        return keeping(RegisteredWindowHandle(handle, view.ptr, view.nbytes, flags), view)
+        window = keeping(RegisteredWindowHandle(handle, view.ptr, view.nbytes, flags), view)
+        window._form = Form.of(buffer, view.element)
+        return window
 
     @_located
     def create_pre_mul_sum(
@@ -549,7 +573,8 @@ class Communicator(CommunicatorBase):
         return _registration.pre_mul_sum(self._ready(), scalar, datatype)
 
     def close_all_resources(self) -> None:
-        """Close every registration and reduction made from this communicator."""
+        """Close every registration, reduction and device communicator made from this one."""
+        release_unused_windows(self._handle)
         for resource in list(self._handle.resources):
             resource.close()
 
@@ -595,9 +620,64 @@ class Communicator(CommunicatorBase):
             self._ready(), local_buffer, peer, peer_window, peer_window_offset, fields, stream
         )
 
-    create_dev_comm = unsupported_method("create_dev_comm")
+    # The device API, for a program's own kernels. See `supports("device_api")`.
 
-    # What only some libraries can report. With the others, these raise.
+    @_located
+    def create_dev_comm(
+        self, requirements: NCCLDevCommRequirements | None = None
+    ) -> DevCommResource:
+        """A communicator for kernels to use. Every rank must call it, with the same requirements.
+
+        In a group, it is filled in at the group's end.
+        """
+        handle = self._ready()
+        return DevCommResource(handle, *_requirements.build(handle, requirements))
+
+    @property
+    def team_world(self) -> NCCLTeam:
+        """The team of all ranks."""
+        return _teams.basic(self._ready("inspect"), bindings.team_world)
+
+    @property
+    def team_lsa(self) -> NCCLTeam:
+        """The team of the ranks whose windows this rank's kernels can load from and store to."""
+        return _teams.basic(self._ready("inspect"), bindings.team_lsa)
+
+    @property
+    def team_rail(self) -> NCCLTeam:
+        """The team of the ranks that have this rank's place in their own LSA teams."""
+        return _teams.basic(self._ready("inspect"), bindings.team_rail)
+
+    @_located
+    def team_cft(self, mode: NcclCftTeamMode = NcclCftTeamMode.FLAT) -> NCCLTeam:
+        """The team that CFT reaches. See `supports("cft")`."""
+        code = integer("mode", mode, 0, int(max(NcclCftTeamMode)))
+        return _teams.ask(self._ready("inspect"), bindings.team_cft, code)
+
+    @property
+    def team_cft_multimem(self) -> NCCLTeam:
+        """The team that CFT reaches by multicast."""
+        return _teams.ask(self._ready("inspect"), bindings.team_cft_multimem)
+
+    @_located
+    def team_rank_to_world(self, team: NCCLTeam, team_rank: SupportsIndex) -> int:
+        """This communicator's number for a member of `team`."""
+        handle = self._ready("inspect")
+        member = _teams.member(handle, team, "team_rank", team_rank)
+        return handle.holding(lambda comm: bindings.team_rank_to_world(comm, *member))
+
+    @_located
+    def team_rank_to_lsa(self, team: NCCLTeam, team_rank: SupportsIndex) -> int:
+        """The LSA team's number for a member of `team`; out of its range for an outsider."""
+        handle = self._ready("inspect")
+        member = _teams.member(handle, team, "team_rank", team_rank)
+        return handle.holding(lambda comm: bindings.team_rank_to_lsa(comm, *member))
+
+    # What only some libraries can report. With the others, a guard says no and the rest raise.
+
+    def _guard(self, name: str, no: T) -> T:
+        self._ready("inspect")
+        return getattr(self.properties, name) if supports("properties") else no
 
     @property
     def properties(self) -> NCCLCommProperties:
@@ -618,23 +698,23 @@ class Communicator(CommunicatorBase):
 
     @property
     def device_api_support(self) -> bool:
-        """Whether the library's device-side API would work here."""
-        return self.properties.device_api_support
+        """Whether the device API works here; False if the library cannot say."""
+        return self._guard("device_api_support", False)
 
     @property
     def multimem_support(self) -> bool:
-        """Whether multicast memory is available."""
-        return self.properties.multimem_support
+        """Whether multicast memory is available; False if the library cannot say."""
+        return self._guard("multimem_support", False)
 
     @property
     def gin_type(self) -> NcclGinType:
-        """The kind of GPU-initiated networking between all ranks."""
-        return self.properties.gin_type
+        """The kind of GPU-initiated networking between all ranks; NONE if it is not known."""
+        return self._guard("gin_type", NcclGinType.NONE)
 
     @property
     def railed_gin_type(self) -> NcclGinType:
-        """The kind of GPU-initiated networking within a rail."""
-        return self.properties.railed_gin_type
+        """The kind of GPU-initiated networking within a rail; NONE if it is not known."""
+        return self._guard("railed_gin_type", NcclGinType.NONE)
 
     @property
     def n_lsa_teams(self) -> int:
@@ -643,8 +723,8 @@ class Communicator(CommunicatorBase):
 
     @property
     def host_rma_support(self) -> bool:
-        """Whether `put_signal`, `signal` and `wait_signal` work here."""
-        return self.properties.host_rma_support
+        """Whether `put_signal`, `signal` and `wait_signal` work here; False if it is not known."""
+        return self._guard("host_rma_support", False)
 
     @_located
     def get_mem_stat(self, stat: NcclCommMemStat) -> int:

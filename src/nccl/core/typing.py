@@ -36,6 +36,8 @@ __all__ = [
     "UINT32",
     "UINT64",
     "NcclBufferSpec",
+    "NcclCftCap",
+    "NcclCftTeamMode",
     "NcclCommMemStat",
     "NcclDataType",
     "NcclDeviceSpec",
@@ -189,6 +191,22 @@ class NcclGinConnectionType(IntEnum):
     RAIL = bindings.GinConnectionType.RAIL
     CUSTOM_STRIDE = bindings.GinConnectionType.CUSTOM_STRIDE
     CUSTOM_ARRAY = bindings.GinConnectionType.CUSTOM_ARRAY
+
+
+class NcclCftTeamMode(IntEnum):
+    """How the ranks of a CFT team are arranged."""
+
+    FLAT = bindings.CftTeamMode.FLAT
+    HIER_MULTIMEM = bindings.CftTeamMode.HIER_MULTIMEM
+    HIER_LSA = bindings.CftTeamMode.HIER_LSA
+
+
+class NcclCftCap(IntFlag):
+    """A value for `NCCLDevCommRequirements.cft_caps`."""
+
+    NONE = int(bindings.CftCap.NONE)
+    CFT = int(bindings.CftCap.CFT)
+    MULTIMEM = int(bindings.CftCap.MULTIMEM)
 
 
 class NcclHostCftMode(IntEnum):

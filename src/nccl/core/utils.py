@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import packaging.version
 
 from nccl import bindings
+from nccl._errors import NotSupportedError
 from nccl._versions import LibraryInfo, Version, VersionInfo, get_version, show_versions
 
 __all__ = [
@@ -23,6 +26,9 @@ __all__ = [
     "get_version",
     "show_versions",
 ]
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class UniqueId:
@@ -72,6 +78,21 @@ def get_unique_id(empty: bool = False) -> UniqueId:
 def get_lib_version() -> packaging.version.Version:
     """The library's version."""
     return Version(bindings.get_version()).nccl_version
+
+
+def require_compatible_nccl(func: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Make `func` raise `RuntimeError` if the library is older than the API that we declare."""
+
+    @functools.wraps(func)
+    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if get_lib_version() < packaging.version.Version(bindings.__version__):
+            raise NotSupportedError(
+                f"{func.__qualname__} asks for version {bindings.__version__} of the library, and "
+                f"the loaded one is {get_lib_version()}: use a newer release."
+            )
+        return func(*args, **kwargs)
+
+    return checked
 
 
 def get_lib_path() -> Path:

@@ -319,7 +319,8 @@ def _variables(facts: Facts) -> Iterator[Finding]:
     needs_cumem = any(gpu.architecture != "gfx1250" for gpu in facts.gpus)
     has_windows = facts.probe.features.get("windows")
     if has_windows and needs_cumem and facts.setting("NCCL_CUMEM_ENABLE") != "1":
-        message = "Symmetric windows are off; other calls do not need them."
+        also = " and the device API" if facts.probe.features.get("device_api") else ""
+        message = f"Symmetric windows{also} are off; other calls do not need them."
         yield Finding("note", "cumem", message, "export NCCL_CUMEM_ENABLE=1")
 
 

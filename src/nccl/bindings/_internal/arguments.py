@@ -1,13 +1,21 @@
-"""The arguments that may be an address or a Python object."""
+"""The arguments that may be an address or a Python object, and those that carry a result."""
 
 from __future__ import annotations
 
 import ctypes
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from nccl.bindings._internal.declarations import UniqueId
 from nccl.bindings._internal.native import address
+
+
+def output(ctype: Any, call: Callable[[Any], object]) -> int:
+    """What `call` stores through a pointer to a `ctype`."""
+    slot = ctype()
+    call(slot)
+    return slot.value or 0
 
 
 def is_address(value: object) -> bool:

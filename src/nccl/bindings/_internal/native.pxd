@@ -42,6 +42,7 @@ cdef void set_due(ThreadState* state, bint due) noexcept nogil
 # For the stubs in cynccl.
 cdef void* resolve(const char* symbol) except NULL nogil
 cdef int refuse_null_comm() noexcept nogil
+cdef int raise_null_comm(const char* symbol) except -1 nogil
 cdef int issue_queued() except -1 nogil
 cdef int failed(int status) except? -42 nogil
 cdef int group_started(int status) except? -42 nogil
@@ -51,4 +52,5 @@ cdef int group_ended(int status) except? -42 nogil
 # For their callers.
 cdef int check(int status, const char* symbol) except -1
 cdef void* address_of(object memory) except? NULL
+cdef void* value_at(object memory) except NULL
 cdef str text(const char* chars)

@@ -145,6 +145,12 @@ cdef int refuse_null_comm() noexcept nogil:
     return ncclInvalidArgument
 
 
+cdef int raise_null_comm(const char* symbol) except -1 nogil:
+    """For a function that has no status to return."""
+    with gil:
+        return check(refuse_null_comm(), symbol)
+
+
 cdef int failed(int status) except? -42 nogil:
     cdef ThreadState* state = thread_state()
     state.refused = False
@@ -225,6 +231,14 @@ cdef void* address_of(object memory) except? NULL:
     PyObject_GetBuffer(memory, &view, PyBUF_ANY_CONTIGUOUS)
     cdef void* address = view.buf
     PyBuffer_Release(&view)
+    return address
+
+
+cdef void* value_at(object memory) except NULL:
+    """The address of a struct that is to be passed by value."""
+    cdef void* address = address_of(memory)
+    if address == NULL:
+        raise ValueError("a struct that is passed by value must not be null")
     return address
 
 

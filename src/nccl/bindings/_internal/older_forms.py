@@ -27,6 +27,7 @@ def int_class(handle_class: type) -> type:
 
 
 # 0.3 and 0.4: as in C, a function stores a new handle at an address and returns the status.
+# In 0.2, `dev_comm_create` stores its struct in that way.
 
 
 def or_storing(storing: Callable[..., object]) -> Callable[[_Function], _Function]:

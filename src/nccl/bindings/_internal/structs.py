@@ -25,6 +25,8 @@ _Inner = TypeVar("_Inner", bound="Struct")
 class Field(Generic[_Value]):
     """One member of a struct. `since` is the first version code that reads it."""
 
+    holds_pointer = False
+
     def __init__(self, code: Any = "i8", default: object = None, since: int = 0) -> None:
         self.code = code
         self.default = default
@@ -62,12 +64,32 @@ class Array(Field["np.ndarray[Any, Any]"]):
 
 
 class Pointer(Field[int]):
+    holds_pointer = True
+
+    def encode(self, struct: Struct, value: Any) -> int:
+        struct._referents[self.name] = value
+        return address(value)
+
+
+class Link(Field[Any]):
+    """The next node of a linked list, or None. An address may be assigned too."""
+
+    holds_pointer = True
+
+    def read(self, struct: Struct) -> Any:
+        pointer, kept = super().read(struct), struct._referents.get(self.name)
+        if isinstance(kept, Struct) and kept.ptr == pointer:
+            return kept
+        return type(struct).from_ptr(pointer, struct._readonly, struct) if pointer else None
+
     def encode(self, struct: Struct, value: Any) -> int:
         struct._referents[self.name] = value
         return address(value)
 
 
 class Text(Field[str]):
+    holds_pointer = True
+
     def read(self, struct: Struct) -> str:
         pointer = super().read(struct)
         return ctypes.string_at(pointer).decode() if pointer else ""
@@ -80,9 +102,10 @@ class Text(Field[str]):
 
 
 class Nested(Field[_Inner]):
-    def __init__(self, inner: type[_Inner]) -> None:
-        super().__init__(inner._dtype)
+    def __init__(self, inner: type[_Inner], since: int = 0) -> None:
+        super().__init__(inner._dtype, since=since)
         self.inner = inner
+        self.holds_pointer = any(field.holds_pointer for field in inner._fields.values())
 
     def read(self, struct: Struct) -> _Inner:
         member = struct._record()[self.name]
@@ -188,7 +211,7 @@ class Struct(Memory):
 
     def __reduce__(self) -> tuple[Any, ...]:
         for name, field in self._fields.items():
-            if isinstance(field, (Pointer, Text, Nested)) and any(self._record()[name].tobytes()):
+            if field.holds_pointer and any(self._record()[name].tobytes()):
                 raise TypeError(f"cannot copy or pickle {type(self).__name__}: {name} is a pointer")
         return type(self).from_buffer, (bytearray(self),)
 

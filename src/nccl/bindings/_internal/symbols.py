@@ -7,6 +7,7 @@ import os
 
 from nccl import _backend, _faults, _library
 from nccl._errors import (
+    INVALID_USAGE,
     REMOTE_ERROR,
     SEE_LOG,
     TIMEOUT,
@@ -16,9 +17,17 @@ from nccl._errors import (
     usual_advice,
 )
 
-_RUNTIME_ERROR, _SYSTEM_ERROR = 1, 2
+_RUNTIME_ERROR, _SYSTEM_ERROR, _INVALID_ARGUMENT = 1, 2, 4
 # RCCL up to ROCm 7.2 has only these spellings, and later releases mean to drop them.
 _OLDER_SPELLINGS = {"ncclAlltoAll": "ncclAllToAll", "ncclAlltoAllv": "ncclAllToAllv"}
+# The status with which each function fails on a communicator that has no symmetric memory.
+_WITHOUT_SYMMETRIC_MEMORY = {
+    "ncclDevCommCreate": INVALID_USAGE,
+    "ncclGetPeerDevicePointer": _INVALID_ARGUMENT,
+    "ncclGetLsaDevicePointer": _INVALID_ARGUMENT,
+    "ncclGetLsaMultimemDevicePointer": _INVALID_ARGUMENT,
+    "ncclGetMultimemDevicePointer": _INVALID_ARGUMENT,
+}
 
 # How the warnings begin that RCCL gives and then goes on. None is the cause of a failure.
 _ADVICE = (
@@ -113,6 +122,21 @@ def _likely_cause(status: int, action: str) -> str:
     return ""
 
 
+def device_api_advice() -> str:
+    """What to try when the library refuses a call of the device API."""
+    stack = _faults.stack_on(_backend.get().current_device())
+    on_by_default = stack is not None and stack.gpu in ("", "gfx1250")
+    if _faults.parameter("NCCL_CUMEM_ENABLE", int(on_by_default)) == 0:
+        return (
+            "The device API needs NCCL_CUMEM_ENABLE=1, which RCCL leaves off by default: set it "
+            "for every rank before the program starts."
+        )
+    return (
+        "The device API needs memory from mem_alloc, peer access among each machine's GPUs and, "
+        "between machines, GPU-initiated networking: see comm.device_api_support."
+    )
+
+
 def error(status: int, action: str, cause: str | None = None) -> NCCLError:
     """The exception for a failed call, which must be this thread's latest."""
     if status == _RUNTIME_ERROR and (take_error := find("hipGetLastError")):
@@ -125,6 +149,8 @@ def error(status: int, action: str, cause: str | None = None) -> NCCLError:
         cause = _fresh_message(status, action) or _likely_cause(status, action)
         if cause and _library.load().backend == "host" and status != REMOTE_ERROR:
             advice = ""  # its messages end with their own
+        if _WITHOUT_SYMMETRIC_MEMORY.get(action) == status:
+            advice = device_api_advice()
     if cause:
         detail = f"{action}: {cause}"
     else:
