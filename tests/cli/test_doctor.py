@@ -15,7 +15,7 @@ import pytest
 from nccl._cli.doctor import software, system
 from nccl._library import unused
 from support.compiler import compile_library
-from support.rocm_machine import RCCL, Machine, build_standins
+from support.rocm_machine import HIP, RCCL, Machine, build_standins
 from support.scripts import ROOT, environment
 
 pytestmark = [
@@ -275,6 +275,17 @@ def test_one_thing_wrong_gives_one_finding(server, env, check, words):
     found = findings(examine(server, **env))
     assert list(found) == [check]
     assert words in found[check]
+
+
+def test_the_note_on_cumem_names_the_device_api_where_rccl_has_it(server):
+    assert "device API" not in findings(examine(server, NCCL_CUMEM_ENABLE=None))["cumem"]
+    source = (
+        server.standins / f"{RCCL}.c"
+    ).read_text() + "int ncclDevCommCreate(void) { return 5; }"
+    folder = server.root / "opt/rocm/lib"
+    compile_library(source, folder / RCCL, str(folder / HIP), "-Wl,-rpath,$ORIGIN", soname=RCCL)
+    note = findings(examine(server, NCCL_CUMEM_ENABLE=None))["cumem"]
+    assert "the device API are off" in note and "export NCCL_CUMEM_ENABLE=1" in note
 
 
 def test_sound_settings_give_no_finding(server):

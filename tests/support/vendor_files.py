@@ -32,38 +32,14 @@ Pins = dict[str, str]
 
 #: One NCCL version for each layout of the device API, with its wheel's glibc and SHA-256.
 NCCL_WHEELS = {
-    "2.28.3": (
-        "manylinux_2_18",
-        "9f093dd7b97ddc90ef654676173a0c301d2434c431f17aa324e9c00039afb4c7",
-    ),
-    "2.28.9": (
-        "manylinux_2_18",
-        "e4553a30f34195f3fa1da02a6da3d6337d28f2003943aa0a3d247bbc25fefc42",
-    ),
-    "2.29.2": (
-        "manylinux_2_18",
-        "86b997b315df0fb2874fd6062f2930d317bfa6434823351f287936d5ed616fc9",
-    ),
-    "2.29.7": (
-        "manylinux_2_18",
-        "edd81538446786ec3b73972543e53bb43bcaf0bfc8ef76cb679fcc390ffe136d",
-    ),
-    "2.30.4": (
-        "manylinux_2_18",
-        "534dbf3058cadb625f08ab0d17f1dffad3b961a2bfa360d66633fcf21be53f57",
-    ),
-    "2.30.7": (
-        "manylinux_2_18",
-        "cefa7fdb9710efd0f39c5f1be1d61ff6fc9a996c451265bd7fbdcf9455ed4b50",
-    ),
-    "2.32.3": (
-        "manylinux_2_27",
-        "1459723080ac889d73a26edfa3e04383a7928ab31ac8f0ec43b3ea9548b04ff3",
-    ),
-    "2.32.7": (
-        "manylinux_2_27",
-        "aeb74cd018c1825f5bd5a7c3420a288c648001368b85ac3c5569aa4e7658d4ca",
-    ),
+    "2.28.3": ("2_18", "9f093dd7b97ddc90ef654676173a0c301d2434c431f17aa324e9c00039afb4c7"),
+    "2.28.9": ("2_18", "e4553a30f34195f3fa1da02a6da3d6337d28f2003943aa0a3d247bbc25fefc42"),
+    "2.29.2": ("2_18", "86b997b315df0fb2874fd6062f2930d317bfa6434823351f287936d5ed616fc9"),
+    "2.29.7": ("2_18", "edd81538446786ec3b73972543e53bb43bcaf0bfc8ef76cb679fcc390ffe136d"),
+    "2.30.4": ("2_18", "534dbf3058cadb625f08ab0d17f1dffad3b961a2bfa360d66633fcf21be53f57"),
+    "2.30.7": ("2_18", "cefa7fdb9710efd0f39c5f1be1d61ff6fc9a996c451265bd7fbdcf9455ed4b50"),
+    "2.32.3": ("2_27", "1459723080ac889d73a26edfa3e04383a7928ab31ac8f0ec43b3ea9548b04ff3"),
+    "2.32.7": ("2_27", "aeb74cd018c1825f5bd5a7c3420a288c648001368b85ac3c5569aa4e7658d4ca"),
 }
 
 # A .pxd file names enum members without their values. These, and the true sizes of the structs,

@@ -34,6 +34,11 @@ def numbers(struct):
     return found | {"barriers": struct.lsa_barrier.n_barriers, "size": len(bytes(struct))}
 
 
+flag = torch.ones(1, device=device)
+if upstream:  # Their allocator needs a current CUDA context.
+    from cuda.core import Device
+
+    Device(0).set_current()
 values = nc.torch.empty(1024, dtype=torch.float32, device=device)
 values.copy_(torch.arange(1024) + 1000 * rank)
 torch.cuda.synchronize()
@@ -65,11 +70,11 @@ results["grouped"] = numbers(grouped.dev_comm)
 
 wanted = bindings.DevCommRequirements()
 wanted.lsa_barrier_count = 2
-raw = bindings.dev_comm_create(comm.ptr, wanted.ptr)
+raw = bindings.dev_comm_create(bindings.Comm(comm.ptr), wanted.ptr)
 results["bindings"] = [numbers(raw), bindings.ll_a2a_calc_slots(5, 9)]
-bindings.dev_comm_destroy(comm.ptr, raw.ptr)
+bindings.dev_comm_destroy(bindings.Comm(comm.ptr), raw.ptr)
 
-comm.allreduce(flag := torch.ones(1, device=device), flag, nc.SUM)  # both have finished reading
+comm.allreduce(flag, flag, nc.SUM)  # both have finished reading
 torch.cuda.synchronize()
 made.close()
 try:

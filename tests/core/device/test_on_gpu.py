@@ -8,6 +8,7 @@ import nccl.core as nc
 from support import launchers
 from support.lsa_team import ONE_LSA_TEAM
 from support.ranks import run_rank_scripts
+from support.samples import samples_of
 from support.scripts import ROOT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.kernels, pytest.mark.needs("device_api")]
@@ -36,6 +37,15 @@ def test_the_example_on_two_ranks():
     for rank, value in enumerate([21.0, 12.0]):
         assert f"rank {rank} summed the windows: [3.0]" in output
         assert f"rank {rank} has after the barrier: [{value}]" in output
+
+
+@pytest.mark.needs("peer_pointers")
+def test_the_manuals_sample_where_its_guard_holds(tmp_path):
+    launchers.require_modules("torch")
+    (sample,) = samples_of(ROOT / "docs" / "device-api.md")
+    script = launchers.write_script(tmp_path, f"{sample.source}print('reached', peer)\n")
+    output = launchers.launch(*launchers.run(2), script, env=ONE_LSA_TEAM).stdout
+    assert "reached 0" in output and "reached 1" in output
 
 
 @pytest.mark.parametrize("blocking", [True, False])
