@@ -15,7 +15,12 @@ enum { INVALID_ARGUMENT = 4, INVALID_USAGE = 5, MAX_RANKS = 8, MAX_WINDOWS = 16 
 typedef struct { int n_ranks, rank, stride; } Team;
 typedef struct { char *base; } Multimem;
 typedef struct { uint32_t first, second; } Handle;
-typedef struct TeamNode { struct TeamNode *next; Team team; bool multimem; Multimem *out; } TeamNode;
+typedef struct TeamNode {
+    struct TeamNode *next;
+    Team team;
+    bool multimem;
+    Multimem *out;
+} TeamNode;
 typedef struct Resource {
     struct Resource *next;
     size_t size, align;
@@ -80,12 +85,15 @@ static int ask(const char *name, void *comm) {
 }
 static int rank_of(void *comm) { return ask("ncclCommUserRank", comm); }
 static int size_of(void *comm) { return ask("ncclCommCount", comm); }
-static int lsa_size(void *comm) { return getenv("LSA_SIZE") ? atoi(getenv("LSA_SIZE")) : size_of(comm); }
+static int lsa_size(void *comm) {
+    return getenv("LSA_SIZE") ? atoi(getenv("LSA_SIZE")) : size_of(comm);
+}
 
 static int meet(void *comm) {
     static char bytes[MAX_RANKS];
     char *own = bytes + rank_of(comm);
-    return HOST("ncclAllReduce", void *, void *, size_t, int, int, void *, void *)(own, own, 1, 0, 0, comm, NULL);
+    return HOST("ncclAllReduce", void *, void *, size_t, int, int, void *, void *)(
+        own, own, 1, 0, 0, comm, NULL);
 }
 
 Team ncclTeamWorld(void *comm) { return (Team){size_of(comm), rank_of(comm), 1}; }
@@ -114,7 +122,8 @@ int ncclLLA2ACreateRequirement(int blocks, int slots, Handle *handle, Resource *
     return 0;
 }
 #if VERSION_CODE >= 22807
-int ncclGinBarrierCreateRequirement(void *comm, Team team, int count, Handle *handle, Resource *node) {
+int ncclGinBarrierCreateRequirement(void *comm, Team team, int count, Handle *handle,
+                                    Resource *node) {
     *node = (Resource){.size = 10 * count + rank_of(comm), .out = &handle->first};
     return 0;
 }
@@ -146,7 +155,8 @@ int ncclDevCommCreate(void *comm, const Requirements *given, DevCommStart *out) 
     if (status) return status;
     for (Resource *node = r.resources; node; node = node->next) *node->out = node->size;
     for (TeamNode *node = r.teams; node; node = node->next) {
-        SHOW("team=%d,%d,%d,%d", node->team.n_ranks, node->team.rank, node->team.stride, node->multimem);
+        Team team = node->team;
+        SHOW("team=%d,%d,%d,%d", team.n_ranks, team.rank, team.stride, node->multimem);
         if (node->multimem) node->out->base = (char *)0x7000;
     }
     memset(out, 0, VERSION_CODE > 23207 ? 512 : 80);
@@ -213,7 +223,8 @@ int ncclGetPeerDeviceLeInfo(Window *window, size_t offset, int peer, uint32_t *i
     *id = 10 + peer, *at = offset + (1ull << 40);
     return 0;
 }
-int ncclGetCftDeviceLeInfo(Window *window, size_t offset, int peer, Team team, uint32_t *id, size_t *at) {
+int ncclGetCftDeviceLeInfo(Window *window, size_t offset, int peer, Team team, uint32_t *id,
+                           size_t *at) {
     *id = 20 + peer + team.stride, *at = offset;
     return 0;
 }
