@@ -14,6 +14,22 @@ int all_reduce_loop(long calls, all_reduce_fn* all_reduce, void* data, size_t co
     return status;
 }
 
+typedef int record_fn(void*, void*);
+typedef int wait_fn(void*, void*, unsigned);
+
+int ordered_loop(long calls, all_reduce_fn* all_reduce, void* data, size_t count, void* comm,
+                 record_fn* record, wait_fn* wait, void* event, void* stream) {
+    int status = 0;
+    while (calls--) {
+        status |= record(event, NULL);
+        status |= wait(stream, event, 0);
+        status |= all_reduce(data, data, count, FLOAT32, SUM, comm, stream);
+        status |= record(event, stream);
+        status |= wait(NULL, event, 0);
+    }
+    return status;
+}
+
 int group_loop(long groups, long pairs, group_fn* start, group_fn* end, transfer_fn* send,
                transfer_fn* recv, void* from, void* to, size_t count, void* comm) {
     int status = 0;

@@ -47,6 +47,7 @@ RATIOS = [
     (f"{OURS}, torch, null stream", "C loop"),
     (f"{OURS}, timeout", "C loop"),
     (f"{OURS}, torch, side stream, no stream=", "C loop"),
+    ("C loop, side stream, in order", "C loop"),
     (f"{OURS}, CuPy, explicit stream", "C loop"),
     ("nccl.bindings", "C loop"),
     ("an empty binding", "C loop"),

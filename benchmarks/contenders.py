@@ -164,6 +164,7 @@ def replays(comm: Any, frameworks: Frameworks) -> Callable[[int], object]:
 
     torch = frameworks.torch
     comm = comm.split(0)  # One that has been captured gives every timed call an event.
+    atexit.register(comm.abort)
     x, y, z = torch.zeros((3, 1, HIDDEN), dtype=torch.bfloat16, device="cuda")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for _ in range(LAYERS):
@@ -196,7 +197,7 @@ def workloads(
 
 def on_raw_pointers(comm: Any, frameworks: Frameworks, loops: ctypes.CDLL) -> list[Contender]:
     """The C loop and the callers that check nothing, on this package's communicator."""
-    from nccl import bindings
+    from nccl import _runtime, bindings
     from nccl.core.buffer import NcclBuffer
 
     library = ctypes.CDLL(str(bindings.get_library_path()))
@@ -226,7 +227,19 @@ def on_raw_pointers(comm: Any, frameworks: Frameworks, loops: ctypes.CDLL) -> li
         "nccl.bindings": bindings.all_reduce,
         "an empty binding": empty,
     }
+
+    def c_calls_in_order(calls: int) -> None:
+        """With the events that keep a side stream in order with the null stream."""
+        runtime, side = _runtime.require(), pointer(frameworks.streams["torch"].cuda_stream)
+        functions = (pointer(runtime.address(name)) for name in ("EventRecord", "StreamWaitEvent"))
+        rest = *functions, pointer(event := runtime.create_event()), side
+        call = all_reduce, pointer(x), size(COUNT), pointer(comm.ptr)
+        succeed(loops.ordered_loop(long(calls), *call, *rest))
+        runtime.destroy_event(event)
+
+    ordered = [Contender("call", "C loop, side stream, in order", c_calls_in_order)]
     return [
+        *(ordered if "torch" in frameworks.streams else []),
         Contender("call", "C loop", c_calls),
         Contender("group", "C loop", c_groups),
         *(

@@ -83,6 +83,8 @@ class Raw:
 class Trial:
     """A job's calls and its fault, all of which follow from the seed."""
 
+    notice = None
+
     def __init__(self, seed, kind, on_gpu):
         draw = random.Random(seed)
         self.seed, self.on_gpu = seed, on_gpu
@@ -116,6 +118,8 @@ class Trial:
     def be_rank(self):
         config = nccl.core.NCCLConfig(comm_name="trial")
         with nccl.core.Communicator.from_env(config=config) as comm:
+            if self.fault == "stalled" and self.notice:
+                _waiting.SECONDS_BEFORE_NOTICE = self.notice
             if self.kind == "raw" and self.seed % 2:
                 return self.beside_a_stranger(comm)
             for number, call in enumerate(self.calls, 1):
@@ -244,9 +248,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the first")
     parser.add_argument("--at-once", type=int, default=max(3, os.cpu_count() // 3))
     parser.add_argument("--raw", type=int, default=10, help="how many have raw calls")
-    parser.add_argument("--notice", type=float, help="seconds until a notice, in place of 30")
+    parser.add_argument(
+        "--notice", type=float, help="seconds until a stalled job's, in place of 30"
+    )
     args = parser.parse_args()
-    _waiting.SECONDS_BEFORE_NOTICE = args.notice or _waiting.SECONDS_BEFORE_NOTICE
+    Trial.notice = args.notice
     # Asked elsewhere, since a process that has touched a GPU cannot fork.
     ask = "from nccl import _backend; print(int(_backend.get().on_gpu))"
     on_gpu = bool(int(subprocess.check_output([sys.executable, "-c", ask]).split()[-1]))

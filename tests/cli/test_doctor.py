@@ -15,6 +15,7 @@ import pytest
 from nccl._cli.doctor import software, system
 from nccl._library import unused
 from support.compiler import compile_library
+from support.launchers import NCCL4PY, launch
 from support.rocm_machine import HIP, RCCL, Machine, build_standins
 from support.scripts import ROOT, environment
 
@@ -337,6 +338,13 @@ def test_shared_memory_and_network(server):
     assert found["shm-access"].startswith("fault")
     assert found["memlock"].startswith("warning")
     assert "one of ib0, ib1;" in found["interface-choice"]
+
+
+def test_a_system_that_lets_ranks_share_no_page():
+    done = launch(
+        "sh", "-c", 'ulimit -f 1024; exec "$@"', "sh", *NCCL4PY, "doctor", "--json", status=None
+    )
+    assert findings(json.loads(done.stdout))["shared-page"].startswith("warning")
 
 
 def test_configuration_files_supply_variables(server):

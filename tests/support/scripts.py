@@ -22,6 +22,10 @@ def environment(changes: Variables | None = None) -> dict[str, str]:
     changes = changes or {}
     if changes.get("NCCL_LIBRARY"):  # An inherited choice of the host backend would override it.
         changes = {"NCCL4PY_BACKEND": None, **changes}
+    library, preloaded = os.getenv("NCCL_LIBRARY"), os.getenv("LD_PRELOAD", "").split(":")
+    if library in preloaded and changes.get("NCCL_LIBRARY", library) != library:
+        # `ci/gpu-test --library` preloads it, and a stand-in must not meet it.
+        changes = {"LD_PRELOAD": ":".join(p for p in preloaded if p != library) or None, **changes}
     merged = {**os.environ, "PYTHONPATH": path, "PYTHONFAULTHANDLER": "1", **changes}
     return {name: str(value) for name, value in merged.items() if value is not None}
 

@@ -30,13 +30,13 @@ def main(args: argparse.Namespace) -> int:
     everything = reading.Job()
     reading.add(everything, entries)
     reading.settle_ids(everything)
-    latest = {(each["pid"], each["name"], each["rank"]): each for each in entries}
+    read = {(each["pid"], each["rank"], each["time"]): each for each in entries}
     lines = []
     for number, job in enumerate(reading.separate(everything), 1):
         lines.append(f"Job {number}")
         for communicator in job.communicators.values():
             members = sorted(communicator.members.items())
-            ranks = [latest[member.process[1], communicator.name, rank] for rank, member in members]
+            ranks = [read[member.process[1], rank, member.time] for rank, member in members]
             lines += _table(communicator, ranks)
         lines += [f"  {line}" for line in findings.explain(job, live=True)]
     if unreadable:

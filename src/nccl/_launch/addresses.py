@@ -69,7 +69,7 @@ def _split(variable: str, text: str) -> tuple[str, int | None]:
     )
 
 
-def in_unique_id(unique_id: bytes) -> tuple[int, tuple[Any, ...]]:
+def in_unique_id(unique_id: bytes) -> tuple[int, tuple[Any, ...]] | None:
     """Where rank 0's library listens: its id is a magic number of 8 bytes, and then a sockaddr."""
     family, port = struct.unpack_from("HH", unique_id, 8)
     if family == socket.AF_INET:
@@ -77,4 +77,4 @@ def in_unique_id(unique_id: bytes) -> tuple[int, tuple[Any, ...]]:
     if family == socket.AF_INET6:
         (scope,) = struct.unpack_from("I", unique_id, 32)
         return family, (socket.inet_ntop(family, unique_id[16:32]), socket.ntohs(port), 0, scope)
-    raise ValueError("the unique id holds no address")
+    return None

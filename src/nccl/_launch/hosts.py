@@ -56,8 +56,7 @@ def advice(unique_id: bytes) -> str:
 
 
 def _listener(unique_id: bytes) -> str:
-    try:
-        family, (host, port, *_) = addresses.in_unique_id(unique_id)
-    except ValueError:
+    if not (found := addresses.in_unique_id(unique_id)):
         return "rank 0's"
+    family, (host, port, *_) = found
     return f"rank 0 at {f'[{host}]' if family == socket.AF_INET6 else host}:{port}"

@@ -13,7 +13,7 @@ from typing import Any, Generic, Protocol, SupportsIndex, TypeVar
 from nccl import _backend, _runtime, _settings, _waiting
 from nccl._errors import NCCLError, NcclInvalid, PeerFailure
 from nccl._integers import integer
-from nccl._launch import gpus, hosts, launchers, mpi, naming, routes, stores, table
+from nccl._launch import addresses, gpus, hosts, launchers, mpi, naming, routes, stores, table
 from nccl._launch.channels import (
     Channel,
     Deadline,
@@ -46,10 +46,12 @@ class Maker(Protocol[T]):
         nranks: int,
         rank: int,
         local_rank: int,
-        machines: int,
+        root: tuple[int, object] | None,
         unique_id: bytes,
         seconds: float,
-    ) -> T: ...
+    ) -> T:
+        """`root` is the family and address of rank 0, if the ranks are on several machines."""
+        ...
 
 
 def from_env(maker: Maker[T]) -> T:
@@ -189,7 +191,8 @@ class _Meeting(Generic[T]):
 
         try:
             with _waiting.watching(check), _awaiting_the_cause(channel):
-                place = nranks, self._rank, verdict["local_rank"], verdict["machines"]
+                root = addresses.in_unique_id(unique_id) if verdict["machines"] > 1 else None
+                place = nranks, self._rank, verdict["local_rank"], root
                 return self._maker.make(*place, unique_id, deadline.remaining())
         except PeerFailure as error:
             if silence := self._silence(channel):

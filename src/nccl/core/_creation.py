@@ -196,7 +196,7 @@ class Maker(Generic[_Communicator]):
         nranks: int,
         rank: int,
         local_rank: int,
-        machines: int,
+        root: tuple[int, object] | None,
         unique_id: bytes,
         seconds: float,
     ) -> _Communicator:
@@ -205,8 +205,8 @@ class Maker(Generic[_Communicator]):
             nranks, rank, known, self.config, timeout=seconds, call_timeout=self.call_timeout
         )
         comm._handle.local_rank, comm._handle.all_ours = local_rank, True
-        if machines > 1:
-            comm._handle.lookout.link_to_other_machines(unique_id)
+        if root is not None:
+            comm._handle.lookout.link_to_other_machines(unique_id, *root)
         return comm
 
 

@@ -8,7 +8,7 @@ import math
 import os
 import typing
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, SupportsIndex, TypeVar, cast
 
 from nccl import _backend, bindings
 from nccl._errors import NcclInvalid, WrongType, WrongValue
@@ -31,6 +31,7 @@ from nccl.core._engine.states import State
 from nccl.core._features import supports
 from nccl.core._handle import stopping, teardown, watchdog
 from nccl.core._handle.blocking import BlockingCall, Destroy
+from nccl.core._handle.futures import AwaitableFuture
 from nccl.core._handle.handle import CommHandle
 from nccl.core._handle.timeouts import checked_timeout
 from nccl.core._peer_arrays import Form
@@ -66,6 +67,7 @@ from nccl.core.typing import (
     NcclCommMemStat,
     NcclDataType,
     NcclGinType,
+    NcclRedOp,
     NcclScalarSpec,
     NcclStreamSpec,
 )
@@ -92,11 +94,13 @@ __all__ = [
 ]
 
 T = TypeVar("T")
+_Arguments = ParamSpec("_Arguments")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 # Nothing is mapped this low, so no stream's handle is here. 1 and 2 name CUDA's default streams.
 _MEANT_AS_SECONDS = range(3, 2**16)
-_OPTIONS = ("timeout", "on_timeout")
+_OPTIONS = ("timeout", "on_timeout", "reproducible")
+_WAITING_METHODS = ("barrier", "_object", "_scalar")  # by the ends of their names
 
 
 def _located(method: _Method) -> _Method:
@@ -208,6 +212,7 @@ class Communicator(CommunicatorBase):
             call_timeout = preset.own_timeout
         plan = _creation.init(nranks, rank, unique_id, Options(config, timeout, call_timeout))
         plan.handle.timekeeper.keeps = bool(preset and preset.keeps)
+        plan.handle.reproducible = bool(preset and self._handle.reproducible)
         self._make(plan)
 
     @classmethod
@@ -472,6 +477,22 @@ class Communicator(CommunicatorBase):
             raise WrongValue(f'on_timeout is {choice!r}: set it to "abort" or "keep".')
         self._handle.timekeeper.keeps = choice == "keep"
 
+    @property
+    def reproducible(self) -> bool:
+        """Whether reductions give the host backend's bits, whatever their size and the GPU.
+
+        Every rank must set it alike. Children start with their parent's.
+        """
+        return self._handle.reproducible
+
+    @reproducible.setter
+    @_located
+    def reproducible(self, wanted: bool) -> None:
+        if wanted not in (True, False):
+            raise WrongType(f"reproducible is {wanted!r}: set it to True or False.")
+        self._handle.await_submitted(None)
+        self._handle.reproducible = bool(wanted)
+
     if not TYPE_CHECKING:  # a type checker finds misspellings by itself, unless it sees this
 
         def __setattr__(self, name: str, value: object) -> None:
@@ -497,7 +518,39 @@ class Communicator(CommunicatorBase):
         if isinstance(stream, float) or (isinstance(stream, int) and stream in _MEANT_AS_SECONDS):
             raise WrongType(f"stream is {stream}, which is no stream: write timeout={stream}.")
         refuse_in_group("synchronize")
+        handle.await_submitted(None if timeout is None else seconds)
         handle.synchronize(stream, seconds)
+
+    @_located
+    def submit(
+        self,
+        method: Callable[_Arguments, T],
+        /,
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> AwaitableFuture[T]:
+        """Start a call without blocking, as in `comm.submit(comm.allreduce, x, x, SUM)`.
+
+        `method` is one of this communicator's collectives, transfers or object calls. It is made
+        after those submitted before, and after the GPU work that is queued so far. Leave its arrays
+        alone until the future is done, which is when the results are there. The future is a
+        `concurrent.futures.Future` that can also be awaited. It cannot be cancelled: to stop
+        waiting leaves the call running, and `abort` ends it.
+        """
+        handle, name = self._handle, getattr(method, "__name__", "")
+        queued = name[:1] != "_" and hasattr(CommunicatorBase, name)
+        own = getattr(getattr(method, "__self__", None), "_handle", None) is handle
+        if not (own and (queued or name.endswith(_WAITING_METHODS))):
+            raise WrongType(
+                f"method is {method!r}: pass one of this communicator's own collectives, transfers "
+                "or object calls, as in comm.submit(comm.allreduce, x, x, SUM)."
+            )
+        if "stream" in kwargs:
+            raise NcclInvalid("a submitted call runs on a stream of its own: leave stream out.")
+        refuse_in_group("submit")
+        handle.require("identify")
+        call = cast("Callable[..., T]", method)
+        return handle.submit(lambda on: call(*args, **kwargs, **({"stream": on} if queued else {})))
 
     def history(self) -> list[CallRecord]:
         """This rank's last 1,024 calls, oldest first. It works on a closed communicator too."""
@@ -539,6 +592,31 @@ class Communicator(CommunicatorBase):
     def gather_object(self, obj: T, root: SupportsIndex = 0) -> list[T] | None:
         """`allgather_object` for the root alone; the other ranks get None."""
         return _objects.run(self, "gather_object", lambda exchange: exchange.gather(obj, root))
+
+    @_located
+    def scatter_object(self, objs: Sequence[T] | None, root: SupportsIndex = 0) -> T:
+        """On rank i, a copy of the root's `objs[i]`. Unpickling trusts the root."""
+        return _objects.run(self, "scatter_object", lambda exchange: exchange.scatter(objs, root))
+
+    @_located
+    def send_object(self, obj: object, peer: SupportsIndex) -> None:
+        """Send a copy of `obj` to `peer`. This may wait until that one calls `recv_object`."""
+        _objects.run(self, "send_object", lambda exchange: exchange.send(obj, peer))
+
+    @_located
+    def recv_object(self, peer: SupportsIndex) -> Any:
+        """What `peer` gives to `send_object`. Unpickling trusts that rank."""
+        return _objects.run(self, "recv_object", lambda exchange: exchange.recv(peer))
+
+    @_located
+    def allreduce_scalar(self, value: Any, op: NcclRedOp) -> Any:
+        """The ranks' numbers combined by `op`, in rank order and by Python's own arithmetic.
+
+        `value` is a number or an array of one element. Ranks may mix ints and floats.
+        """
+        return _objects.run(
+            self, "allreduce_scalar", lambda exchange: exchange.reduce_scalar(value, op)
+        )
 
     # Registered memory, reductions and signals.
 
@@ -753,6 +831,8 @@ class Communicator(CommunicatorBase):
 
         One that has failed is aborted. A second call does nothing.
         """
+        if not self._handle.closed:
+            self._handle.await_submitted(None)
         if self._handle.require("destroy"):
             Destroy(self._handle).submit()
 

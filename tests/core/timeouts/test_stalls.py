@@ -171,9 +171,11 @@ assert_works(comm)
 def test_a_timeout_finds_the_call_in_a_burst_that_has_no_event(gpu_library, burst):
     calls = f"comm.timeout = 600\nfor _ in range(100 + {burst}): reduce()\n"
     start = JOIN + "for _ in range(70): reduce()\nread()\n" + calls
-    stuck = "mock_hip.hold_kernels(); reduce(); comm._handle.timekeeper.own_timeout = 2; read()"
+    stuck = "mock_hip.hold_kernels(); reduce(); comm._handle.timekeeper.own_timeout = 2\n"
+    stuck += "print(flush=True); read()"
     with rank_scripts(start + stuck, start + IDLE) as (waiter, _):
-        errors = waiter.communicate(timeout=25)[1]
+        read_line(waiter)
+        errors = waiter.communicate(timeout=25)[1]  # which 16 times the timeout would overrun
     assert waiter.returncode == 124 and f"rank 1 stopped after call {170 + burst} " in errors, (
         errors
     )

@@ -23,7 +23,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from nccl import _dumps
-from nccl._launch import addresses
 from nccl._waiting import Background, wait_until
 from nccl.core._diagnostics import snapshots
 from nccl.core._diagnostics.snapshots import SeatedHandle
@@ -138,8 +137,10 @@ def _two_that_differ(beats: list[Beat]) -> list[Beat]:
 class Link:
     """One rank's way to the hub. The children of the communicator `comm_id` share it."""
 
-    def __init__(self, comm_id: str, rank: int, unique_id: bytes) -> None:
-        family, self._address = addresses.in_unique_id(unique_id)
+    def __init__(
+        self, comm_id: str, rank: int, unique_id: bytes, family: int, address: Any
+    ) -> None:
+        self._address = address
         self._socket = _Socket(unique_id, family)
         self._heard: dict[str, Message] = {}
         self._sent_at: dict[str, float] = {}

@@ -103,11 +103,14 @@ define("resume", "ncclCommResume", NULL, BLOCKING | COLLECTIVE)
 define("register_window", "ncclCommWindowRegister", NULL, BLOCKING | COLLECTIVE)
 define("create_dev_comm", "ncclDevCommCreate", NULL, BLOCKING | COLLECTIVE)
 # Methods that are made of the calls above, which are recorded under their names.
-for method_name in (
-    "barrier", "allreduce_scalar", "broadcast_object", "allgather_object", "gather_object",
-    "scatter_object", "send_object", "recv_object",
-):
-    define(method_name, "", NULL, 0)
+define("barrier", "", NULL, 0)
+define("allreduce_scalar", "", NULL, 0)
+define("broadcast_object", "", NULL, 0)
+define("allgather_object", "", NULL, 0)
+define("gather_object", "", NULL, 0)
+define("scatter_object", "", NULL, 0)
+define("send_object", "", NULL, 0)
+define("recv_object", "", NULL, 0)
 
 
 cdef int all_reduce(void* comm, Call* a) except? -42 nogil:

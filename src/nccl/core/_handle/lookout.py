@@ -19,6 +19,7 @@ from nccl._errors import REMOTE_ERROR, NCCLError, RanksDiffer
 from nccl._wording import name_ranks, printable
 from nccl.core._diagnostics import snapshots
 from nccl.core._diagnostics.explain.reading import FATES
+from nccl.core._diagnostics.heartbeats import Link
 from nccl.core._diagnostics.seating import Fate
 from nccl.core._engine import engine
 from nccl.core._engine.records import About, in_words
@@ -26,7 +27,6 @@ from nccl.core._engine.states import INTERRUPTED, State
 from nccl.core._handle.timeouts import GRACE
 
 if TYPE_CHECKING:
-    from nccl.core._diagnostics.heartbeats import Link
     from nccl.core._handle.handle import CommHandle
 
 # Calls leave no event, so the GPU must be asked whether they have finished. That waits until it
@@ -57,11 +57,9 @@ class Lookout:
 
     # Other machines.
 
-    def link_to_other_machines(self, unique_id: bytes) -> None:
-        from nccl.core._diagnostics.heartbeats import Link  # it needs the launchers
-
-        with suppress(OSError, ValueError):  # `barrier` and the object calls still compare
-            self.link = Link(self._handle.id, self._handle.rank, unique_id)
+    def link_to_other_machines(self, unique_id: bytes, family: int, address: object) -> None:
+        with suppress(OSError):  # `barrier` and the object calls still compare
+            self.link = Link(self._handle.id, self._handle.rank, unique_id, family, address)
 
     def _needed_link(self) -> Link | None:
         handle = self._handle
