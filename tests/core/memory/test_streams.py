@@ -56,7 +56,12 @@ def test_no_stream_keeps_order_with_the_current_and_the_null_stream(grouped, wri
 
         values, side = TORCH.zeros(4), torch.cuda.Stream()
         streams = {"current": side, "null": torch.cuda.default_stream()}
-        for _ in range(2):  # The first round loads kernels, which synchronises the device.
+        # The first round loads kernels, which synchronises the device. In the last, the stream has
+        # had so many calls that they take the quick path.
+        for earlier_calls in (0, 0, 70):
+            with torch.cuda.stream(side):
+                for _ in range(earlier_calls):
+                    comm.allreduce(values[:0], values[:0], nc.SUM)
             values.zero_()
             torch.cuda.synchronize()
             with torch.cuda.stream(streams[writer]):

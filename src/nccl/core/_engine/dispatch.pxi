@@ -47,12 +47,8 @@ cdef int dispatch(HandleBase handle, Call* call, sent, received, stream, other) 
             return batch_of(thread).add(handle, call, sent, received, stream, other, copies)
     if not is_ready_as_it_is(handle, call):
         return alone(handle, call, sent, received, stream, other, copies).run()
-    if call.record.flags:
-        order(handle, NULL, call.stream)
     if (status := run_plainly(handle, call, NULL)) != c.ncclSuccess:
         alone(handle, call, sent, received, stream, other, None).take_over(status)
-    elif call.record.flags:
-        order(handle, call.stream, NULL)
     return 0
 
 
@@ -110,12 +106,16 @@ cdef inline bint is_settled(HandleBase handle, Call* call) except -1:
     return call.stream == NULL or handle.device < 0 or not is_capturing(call.stream)
 
 
-cdef inline bint joins_null_simply(HandleBase handle, Call* call) noexcept:
-    """Whether two events will do: the launch is never put off, and the GPU is current."""
+cdef inline bint joins_null_simply(HandleBase handle, Call* call) except -1:
+    """Whether `joining` will do: the launch is never put off, and the GPU is current."""
     cdef int device = NONE
     if call.joined != NULL or not handle.launches_at_once or gpu.get_device == NULL:
         return False
-    return gpu.get_device(&device) == 0 and device == handle.device
+    if gpu.get_device(&device) or device != handle.device:
+        return False
+    if handle.joining is None:
+        handle.joining = spare_event(handle)
+    return True
 
 
 cdef object copy_through_gpu(HandleBase handle, Call* call):
@@ -144,8 +144,9 @@ cdef object copy_through_gpu(HandleBase handle, Call* call):
 
 cdef inline int run_plainly(HandleBase handle, Call* call, Call* second) except? -42:
     """What Batch.run() comes to for a call, or a group of two, that needs nothing else."""
-    cdef int status = c.ncclInternalError
+    cdef int status = c.ncclInternalError, unordered = 0
     handle.enter()
+    cdef void* event = handle.joining.handle if call.record.flags else NULL
     handle.admit(call)
     if second != NULL:
         handle.admit(second)
@@ -154,7 +155,11 @@ cdef inline int run_plainly(HandleBase handle, Call* call, Call* second) except?
             status = c.ncclInvalidUsage
         else:
             with nogil:
-                if second == NULL:
+                if event != NULL:
+                    unordered = order_by(event, NULL, call.stream)
+                    status = perform(handle.comm, call)
+                    unordered = unordered or order_by(event, call.stream, NULL)
+                elif second == NULL:
                     status = perform(handle.comm, call)
                 else:
                     status = perform_pair(handle.comm, call, second)
@@ -163,7 +168,7 @@ cdef inline int run_plainly(HandleBase handle, Call* call, Call* second) except?
         handle.leave()
         if status == c.ncclInternalError:  # or it was interrupted
             handle.flag(call.record.sequence, call.record.sequence + (second != NULL), FAILED_CALL)
-    return status
+    return status or gpu_check(unordered, "EventRecord or StreamWaitEvent")
 
 
 cdef int perform_pair(void* comm, Call* first, Call* second) except? -42 nogil:

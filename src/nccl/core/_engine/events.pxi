@@ -129,12 +129,15 @@ cdef int wait_for(void* stream, Event event) except -1:
     return gpu_check(status, "StreamWaitEvent")
 
 
+cdef inline int order_by(void* event, void* earlier, void* later) noexcept nogil:
+    return gpu.record_event(event, earlier) or gpu.wait_for_event(later, event, 0)
+
+
 cdef int order(HandleBase handle, void* earlier, void* later) except -1:
     cdef Event event = spare_event(handle)
     cdef int status
     with nogil:
-        status = gpu.record_event(event.handle, earlier)
-        status = status or gpu.wait_for_event(later, event.handle, 0)
+        status = order_by(event.handle, earlier, later)
     handle.spare_events.append(event)
     return gpu_check(status, "EventRecord or StreamWaitEvent")
 

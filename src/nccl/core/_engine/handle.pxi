@@ -87,6 +87,7 @@ cdef class HandleBase:
     cdef void* settled_stream  # on which a call needs no ordering, or NO_STREAM
     cdef uint64_t settles_at  # the call from which the tail's stream counts as settled
     cdef void* fence
+    cdef Event joining  # keeps calls on a side stream in order with the null stream
     cdef Work tail, captured_tail  # the last work outside and inside a graph capture
     cdef readonly object pending_work  # that may still be on a stream, oldest first
     cdef uint64_t listed  # the last call that `pending_work` has reached
@@ -457,7 +458,7 @@ cdef class HandleBase:
         self.captured.clear()
         self.held_memory.clear()
         self.registered.clear()
-        self.tail.event = self.tail.needed = None
+        self.joining = self.tail.event = self.tail.needed = None
         if self.fence != NULL:
             spare_fences.setdefault(self.device, []).append(<size_t>self.fence)
             self.fence = NULL
