@@ -7,7 +7,9 @@ import json
 import pkgutil
 import pydoc
 import re
+import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -19,6 +21,7 @@ from support.samples import SAMPLES, Sample
 from support.scripts import ROOT
 
 NEEDS_GPU, NEEDS_MPIRUN = "# Needs a GPU.", "# Needs mpirun."
+NEEDS_JAX, NEEDS_RAY = "# Needs JAX.", "# Needs Ray."
 
 # Many samples share one launch, since starting the ranks costs more than running them.
 RUNNER = """
@@ -54,7 +57,8 @@ def run_samples(samples, launcher, variables, folder):
 
 
 def test_every_sample_has_a_test_that_runs_it():
-    assert {sample.needs for sample in SAMPLES} <= {None, NEEDS_GPU, NEEDS_MPIRUN}
+    known = {None, NEEDS_GPU, NEEDS_MPIRUN, NEEDS_JAX, NEEDS_RAY}
+    assert {sample.needs for sample in SAMPLES} <= known
 
 
 def test_a_sample_that_fails_on_one_rank_is_named(tmp_path):
@@ -86,10 +90,37 @@ def test_samples_run_on_a_gpu(tmp_path):
     samples = [
         each
         for each in SAMPLES
-        if each.needs != NEEDS_MPIRUN
+        if each.needs in (None, NEEDS_GPU)
         if importlib.util.find_spec("hip") or not each.uses("cuda")
     ]
     run_samples(samples, [*RUN, "--share-gpu"], {}, tmp_path)
+
+
+def test_the_jax_recipe(tmp_path):
+    launchers.require_modules("jax")
+    samples = [each for each in SAMPLES if each.needs == NEEDS_JAX]
+    on_cpu = {**ON_HOST, "JAX_PLATFORMS": "cpu"}
+    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if on_gpu() else on_cpu
+    run_samples(samples, RUN, variables, tmp_path)
+
+
+@pytest.mark.host
+def test_the_ray_recipe(tmp_path):
+    launchers.require_modules("ray")
+    # Ray asks the clouds' metadata addresses where it is, so it gets a network of loopback alone.
+    # Its daemons end with the namespace of processes.
+    unshare = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child"]
+    isolated = [*unshare, "--mount-proc", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
+        pytest.skip("cannot make a private network")
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    (sample,) = (each for each in SAMPLES if each.needs == NEEDS_RAY)
+    script = launchers.write_script(tmp_path, sample.source + "print('finished')")
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    done = launchers.launch(
+        *isolated, sys.executable, script, env={**ON_HOST, **variables, "HOME": tmp_path}
+    )
+    assert "finished" in done.stdout
 
 
 def test_environment_page_lists_the_variables_of_the_source():

@@ -21,7 +21,8 @@ OUTPUTS = {
     "expert_routing.py": "10 tokens came back from 3 experts",
     "shrink.py": "3 ranks before, 2 after",  # Last, since a rank dies in it.
 }
-ON_THEIR_OWN = ("actors.py", "halo_exchange.py")
+# tests/core/tensors runs the last.
+ON_THEIR_OWN = ("actors.py", "halo_exchange.py", "tensor_parallel.py")
 IN_TURN = """
     import runpy, sys
     for path in sys.argv[1:]:

@@ -24,7 +24,7 @@ MYPY_SETTINGS = """
 [mypy]
 check_untyped_defs = True
 follow_imports = silent
-[mypy-torch.*,cupy.*,mpi4py.*,hip.*,jax.*]
+[mypy-torch.*,cupy.*,mpi4py.*,hip.*,jax.*,ray.*]
 ignore_missing_imports = True
 follow_imports = skip
 follow_imports_for_stubs = True

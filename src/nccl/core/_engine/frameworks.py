@@ -137,7 +137,8 @@ def _used_bytes(dtype: "np.dtype[Any]") -> int:
 def describe(array: Any, name: str, stream: Any) -> Found:
     """Describe an array by DLPack or the CUDA array interface, ordered before `stream`."""
     handle = None if stream is CURRENT_STREAM else get_stream_ptr(stream)
-    immutable = messages.is_jax(array)
+    # The buffers that JAX gives a callback are no arrays, and say themselves which may be written.
+    immutable = messages.is_jax(array) and hasattr(array, "block_until_ready")
     try:
         if immutable and handle is None:
             # JAX shows no stream of its own, and takes no request to leave the streams alone.

@@ -165,3 +165,25 @@ cdef int check_registered(HandleBase handle, Call* call) except -1:
         ) and has_moved(&registered.view):
             raise messages.registration_moved()
     return 0
+
+
+# torch calls these with its allocator locked, so taking the GIL in them could deadlock.
+cdef int (*mem_alloc)(void** ptr, size_t size) noexcept nogil
+cdef int (*mem_free)(void* ptr) noexcept nogil
+
+
+cdef void* pool_allocate(size_t size, int device, void* stream) noexcept nogil:
+    """`device` is the current one. torch takes NULL to mean that it is out of memory."""
+    cdef void* ptr = NULL
+    return ptr if mem_alloc(&ptr, size) == c.ncclSuccess else NULL
+
+
+cdef void pool_free(void* ptr, size_t size, int device, void* stream) noexcept nogil:
+    mem_free(ptr)
+
+
+def pool_functions():
+    """The addresses of the two functions by which a torch.cuda.MemPool uses the library."""
+    bind(&mem_alloc, symbols.need("ncclMemAlloc"))
+    bind(&mem_free, symbols.need("ncclMemFree"))
+    return <size_t>&pool_allocate, <size_t>&pool_free

@@ -1,4 +1,4 @@
-"""torch tensors and CuPy arrays in the collectives library's own memory."""
+"""Collectives that return a torch tensor; torch and CuPy arrays in the library's own memory."""
 
 from nccl.core.interop import cupy as cupy
 from nccl.core.interop import torch as torch

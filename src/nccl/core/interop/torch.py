@@ -1,21 +1,128 @@
-"""torch tensors in the collectives library's own memory.
+"""Collectives that return a torch tensor, and tensors in the collectives library's own memory.
 
 The annotations do not name torch, or mypy would read all of it for every user of `nccl.core`.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, SupportsIndex
 
 from nccl import _backend
-from nccl._errors import NcclInvalid
+from nccl._errors import NcclInvalid, WrongType
+from nccl._integers import integer
+from nccl.core._engine.engine import pool_functions
+from nccl.core.communicator import Communicator
 from nccl.core.cuda import get_device_id
-from nccl.core.interop import _common
+from nccl.core.interop import _common, _dynamo
 from nccl.core.memory import mem_alloc
-from nccl.core.typing import NcclDataType
+from nccl.core.typing import SUM, NcclDataType, NcclRedOp
 
-__all__ = ["empty", "resolve_tensor"]
+__all__ = [
+    "allgather",
+    "allreduce",
+    "allreduce_backward",
+    "allreduce_forward",
+    "alltoall",
+    "bind",
+    "broadcast",
+    "empty",
+    "mem_pool",
+    "reduce_scatter",
+    "resolve_tensor",
+]
+
+_dynamo.advise()
+
+_OP_NAMES = {op: op.name for op in NcclRedOp}
+
+
+def _ops() -> Any:
+    """This imports torch. torch.compile runs an import statement too, so it may come first."""
+    import nccl.core.interop._torch_ops as ops
+
+    return ops
+
+
+def _op_name(op: NcclRedOp) -> str:
+    if not isinstance(op, NcclRedOp):
+        raise WrongType(
+            f"op must be SUM, PROD, MAX, MIN or AVG of nccl.core, not {type(op).__name__}. For a "
+            "pre-multiplied sum, scale x first."
+        )
+    return _OP_NAMES[op]
+
+
+def allreduce(comm: Communicator, x: Any, op: NcclRedOp = SUM) -> Any:
+    """The reduction of all ranks' `x`. With SUM or AVG, the gradient is reduced likewise."""
+    return _ops().call("allreduce", comm, x, _op_name(op))
+
+
+def allreduce_forward(comm: Communicator, x: Any) -> Any:
+    """The sum of all ranks' `x`, whose gradient passes through: it ends a tensor-parallel block."""
+    return _ops().call("allreduce_forward", comm, x)
+
+
+def allreduce_backward(comm: Communicator, x: Any) -> Any:
+    """`x`, whose gradient is summed over the ranks: it begins a tensor-parallel block.
+
+    The result is `x` itself if that needs no gradient, and otherwise a copy.
+    """
+    return _ops().call("allreduce_backward", comm, x)
+
+
+def allgather(comm: Communicator, x: Any, dim: SupportsIndex = 0) -> Any:
+    """All ranks' `x`, joined along `dim` in rank order. The gradient is a `reduce_scatter`."""
+    ops = _ops()
+    return ops.call("allgather", comm, x, ops.axis(x, dim))
+
+
+def reduce_scatter(comm: Communicator, x: Any, op: NcclRedOp = SUM, dim: SupportsIndex = 0) -> Any:
+    """This rank's block, along `dim`, of the reduction of all ranks' `x`.
+
+    With SUM or AVG, the gradient is an `allgather`.
+    """
+    ops = _ops()
+    return ops.call("reduce_scatter", comm, x, _op_name(op), ops.axis(x, dim))
+
+
+def alltoall(
+    comm: Communicator,
+    x: Any,
+    send_splits: Sequence[SupportsIndex] | None = None,
+    recv_splits: Sequence[SupportsIndex] | None = None,
+) -> Any:
+    """Send the i-th block of the rows of `x` to rank i, and join the blocks that arrive.
+
+    The blocks are equal, unless `send_splits[i]` rows go to rank i and `recv_splits[i]` come from
+    it. The gradient goes back the same way.
+    """
+    ops = _ops()
+    ops.axis(x, 0)
+    if send_splits is None and recv_splits is None:
+        return ops.call("alltoall", comm, x, None, None)
+    sent, received = ops.rows("send_splits", send_splits), ops.rows("recv_splits", recv_splits)
+    return ops.call("alltoall", comm, x, sent, received)
+
+
+def broadcast(comm: Communicator, x: Any, root: SupportsIndex = 0) -> Any:
+    """A copy of the root's `x`. The other ranks' `x` gives the shape, dtype and device.
+
+    The root's gradient is the sum of all ranks', and the others' is zero.
+    """
+    return _ops().call(
+        "broadcast", comm, x, root if type(root) is int else integer("root", root, 0)
+    )
+
+
+def bind(comm: Communicator, name: str) -> None:
+    """Have graphs know `comm` as `name`, so that a saved program finds it in another process.
+
+    Call it before ``torch.export.export``, and before ``torch.export.load``.
+    """
+    _ops().bind(comm, name)
 
 
 def _device_id(torch: Any, device: Any) -> int:
@@ -61,6 +168,22 @@ def empty(
     if morder == "C":
         return flat.view(shape)
     return flat.view(shape[::-1]).permute(tuple(reversed(range(len(shape)))))
+
+
+def mem_pool(**options: Any) -> Any:
+    """A ``torch.cuda.MemPool`` for the current GPU, whose memory comes from ``ncclMemAlloc``.
+
+    Tensors made under ``torch.cuda.use_mem_pool(pool)`` can be registered. `options` go to MemPool.
+    """
+    framework = _common.require("torch", "PyTorch")
+    _backend.get().require_gpu("a MemPool holds GPU memory: use nccl.core.torch.empty here.")
+    _device_id(framework, None)
+    return framework.cuda.MemPool(_allocator(framework), **options)
+
+
+@functools.cache  # some releases of torch leave it to us to keep it alive
+def _allocator(torch: Any) -> Any:
+    return torch._C._cuda_customAllocator(*pool_functions())
 
 
 def resolve_tensor(tensor: Any) -> tuple[int, int, NcclDataType, int]:
