@@ -118,6 +118,7 @@ def main() -> None:
     parser.add_argument("--layers", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
+    torch.set_num_threads(1)  # The ranks share the machine's cores.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with nccl.Communicator.from_env() as comm, tempfile.TemporaryDirectory() as folder:
         device, backend = ("cpu", "gloo") if nccl.backend() == "host" else ("cuda", "nccl")

@@ -68,7 +68,7 @@ def test_opcheck():
     def body(comm):
         import torch  # Or cloudpickle would try to send torch.ops to the rank.
 
-        from nccl.core.interop._torch_ops import OPS
+        from nccl.core.interop._ops import OPS
 
         arguments = {
             "allreduce": ("SUM",),

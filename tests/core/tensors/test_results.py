@@ -77,6 +77,7 @@ def test_gradcheck(name):
     run_ranks(2, body, processes=True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="torch's collectives have no gradients yet")
 def test_results_and_gradients_are_those_of_torch_distributed(tmp_path):
     def body(comm):
         import torch.distributed as dist

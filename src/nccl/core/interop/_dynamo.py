@@ -1,14 +1,17 @@
-"""Having torch.compile name the call to use, when it meets a method that it cannot trace."""
+"""What we tell torch.compile's tracer, without importing it: that takes seconds."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from nccl.core.communicator import Communicator
 
-# The last module that torch's compiler imports, to register its own substitutes for C functions.
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# The last module that torch's compiler imports, when the rest of it is ready.
 _LOADER = "torch._dynamo.polyfills.loader"
 _INSTEAD = {
     "allreduce": "allreduce(comm, x, op)",
@@ -26,29 +29,51 @@ _INSTEAD = {
 }
 
 
-def _substitute(dynamo: Any, method: Any, advice: str) -> Callable[..., None]:
-    def break_graph(*args: Any, **kwargs: Any) -> None:
-        dynamo.graph_break(msg=advice)
-        method(*args, **kwargs)
+def run_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`: the tracer calls it, and keeps its result."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
-    return break_graph
+
+def _reword() -> None:
+    """Reword the compiler's error for a method of a Communicator, and change nothing else."""
+    dynamo = sys.modules["torch._dynamo"]
+    builder, unsupported = dynamo.variables.builder.VariableBuilder, dynamo.exc.Unsupported
+    any_object, wrap_any_object = (
+        dynamo.variables.UserDefinedObjectVariable,
+        builder.wrap_user_defined,
+    )
+
+    # torch.compiler.substitute_in_graph would do, but torch 2.11 ignores it for a compiled method.
+    class CommunicatorVariable(any_object):
+        def call_method(self, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return super().call_method(tx, name, *args, **kwargs)
+            except unsupported as error:
+                if name in _INSTEAD:
+                    error.msg = (
+                        f"Communicator.{name} cannot be part of a graph: use nccl.core.torch."
+                        f"{_INSTEAD[name]}, which returns its result, or compile without fullgraph."
+                    )
+                    error.args = (error.msg,)
+                raise
+
+    def wrap(builder: Any, comm: Communicator) -> Any:
+        variable = wrap_any_object(builder, comm)
+        variable.__class__ = CommunicatorVariable
+        return variable
+
+    builder._type_dispatch()[Communicator] = wrap
 
 
 def _register() -> None:
-    dynamo = sys.modules["torch._dynamo"]
-    for name, instead in _INSTEAD.items():
-        method = getattr(Communicator, name)
-        advice = (
-            f"Communicator.{name} cannot be part of a graph: use nccl.core.torch.{instead}, "
-            "which returns its result, or compile without fullgraph."
-        )
-        dynamo.substitute_in_graph(method, skip_signature_check=True)(
-            _substitute(dynamo, method, advice)
-        )
+    # These names are private to torch. Without them, its own words will do.
+    with suppress(AttributeError, TypeError):
+        _reword()
 
 
 class _Watcher:
-    """An import finder that finds nothing. It waits for the compiler, which is slow to import."""
+    """An import finder that finds nothing. It only notices the compiler's import."""
 
     waiting = True
 
@@ -60,7 +85,7 @@ class _Watcher:
 
 
 def advise() -> None:
-    """Register the advice with torch's compiler, now or when the program imports that."""
+    """Have the compiler name the call to use in place of a method, once it has been imported."""
     if _LOADER in sys.modules:
         _register()
     else:

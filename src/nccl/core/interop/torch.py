@@ -16,7 +16,7 @@ from nccl._integers import integer
 from nccl.core._engine.engine import pool_functions
 from nccl.core.communicator import Communicator
 from nccl.core.cuda import get_device_id
-from nccl.core.interop import _common, _dynamo
+from nccl.core.interop import _common, _dynamo, _names, _ops
 from nccl.core.memory import mem_alloc
 from nccl.core.typing import SUM, NcclDataType, NcclRedOp
 
@@ -39,13 +39,6 @@ _dynamo.advise()
 _OP_NAMES = {op: op.name for op in NcclRedOp}
 
 
-def _ops() -> Any:
-    """This imports torch. torch.compile runs an import statement too, so it may come first."""
-    import nccl.core.interop._torch_ops as ops
-
-    return ops
-
-
 def _op_name(op: NcclRedOp) -> str:
     if not isinstance(op, NcclRedOp):
         raise WrongType(
@@ -57,12 +50,12 @@ def _op_name(op: NcclRedOp) -> str:
 
 def allreduce(comm: Communicator, x: Any, op: NcclRedOp = SUM) -> Any:
     """The reduction of all ranks' `x`. With SUM or AVG, the gradient is reduced likewise."""
-    return _ops().call("allreduce", comm, x, _op_name(op))
+    return _ops.call("allreduce", comm, x, _op_name(op))
 
 
 def allreduce_forward(comm: Communicator, x: Any) -> Any:
     """The sum of all ranks' `x`, whose gradient passes through: it ends a tensor-parallel block."""
-    return _ops().call("allreduce_forward", comm, x)
+    return _ops.call("allreduce_forward", comm, x)
 
 
 def allreduce_backward(comm: Communicator, x: Any) -> Any:
@@ -70,13 +63,12 @@ def allreduce_backward(comm: Communicator, x: Any) -> Any:
 
     The result is `x` itself if that needs no gradient, and otherwise a copy.
     """
-    return _ops().call("allreduce_backward", comm, x)
+    return _ops.call("allreduce_backward", comm, x)
 
 
 def allgather(comm: Communicator, x: Any, dim: SupportsIndex = 0) -> Any:
     """All ranks' `x`, joined along `dim` in rank order. The gradient is a `reduce_scatter`."""
-    ops = _ops()
-    return ops.call("allgather", comm, x, ops.axis(x, dim))
+    return _ops.call("allgather", comm, x, _ops.axis(x, dim))
 
 
 def reduce_scatter(comm: Communicator, x: Any, op: NcclRedOp = SUM, dim: SupportsIndex = 0) -> Any:
@@ -84,8 +76,7 @@ def reduce_scatter(comm: Communicator, x: Any, op: NcclRedOp = SUM, dim: Support
 
     With SUM or AVG, the gradient is an `allgather`.
     """
-    ops = _ops()
-    return ops.call("reduce_scatter", comm, x, _op_name(op), ops.axis(x, dim))
+    return _ops.call("reduce_scatter", comm, x, _op_name(op), _ops.axis(x, dim))
 
 
 def alltoall(
@@ -99,12 +90,11 @@ def alltoall(
     The blocks are equal, unless `send_splits[i]` rows go to rank i and `recv_splits[i]` come from
     it. The gradient goes back the same way.
     """
-    ops = _ops()
-    ops.axis(x, 0)
+    _ops.axis(x, 0)
     if send_splits is None and recv_splits is None:
-        return ops.call("alltoall", comm, x, None, None)
-    sent, received = ops.rows("send_splits", send_splits), ops.rows("recv_splits", recv_splits)
-    return ops.call("alltoall", comm, x, sent, received)
+        return _ops.call("alltoall", comm, x, None, None)
+    sent, received = _ops.rows("send_splits", send_splits), _ops.rows("recv_splits", recv_splits)
+    return _ops.call("alltoall", comm, x, sent, received)
 
 
 def broadcast(comm: Communicator, x: Any, root: SupportsIndex = 0) -> Any:
@@ -112,9 +102,7 @@ def broadcast(comm: Communicator, x: Any, root: SupportsIndex = 0) -> Any:
 
     The root's gradient is the sum of all ranks', and the others' is zero.
     """
-    return _ops().call(
-        "broadcast", comm, x, root if type(root) is int else integer("root", root, 0)
-    )
+    return _ops.call("broadcast", comm, x, root if type(root) is int else integer("root", root, 0))
 
 
 def bind(comm: Communicator, name: str) -> None:
@@ -122,7 +110,8 @@ def bind(comm: Communicator, name: str) -> None:
 
     Call it before ``torch.export.export``, and before ``torch.export.load``.
     """
-    _ops().bind(comm, name)
+    _ops.load()
+    _names.bind(comm, name)
 
 
 def _device_id(torch: Any, device: Any) -> int:

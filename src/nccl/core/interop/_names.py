@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import sys
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from nccl._errors import NcclInvalid, WrongValue
+from nccl._errors import NcclInvalid, WrongType, WrongValue
 from nccl.core.communicator import Communicator
-from nccl.core.interop import _common
-
-torch = _common.require("torch", "PyTorch")
+from nccl.core.interop import _dynamo
 
 _AUTOMATIC = "#"
 _by_name: weakref.WeakValueDictionary[str, Communicator] = weakref.WeakValueDictionary()
-_names: weakref.WeakKeyDictionary[Communicator, str] = weakref.WeakKeyDictionary()
+_by_communicator: weakref.WeakKeyDictionary[Communicator, str] = weakref.WeakKeyDictionary()
 _numbers = itertools.count()
 
 
@@ -27,6 +26,8 @@ class Named(NamedTuple):
 
 
 def bind(comm: Communicator, name: str) -> None:
+    if not isinstance(comm, Communicator):
+        raise WrongType(f"bind takes a Communicator and then a name, not {type(comm).__name__}.")
     if not isinstance(name, str) or name.startswith(_AUTOMATIC):
         raise WrongValue(f"name is {name!r}: pass a string that does not begin with {_AUTOMATIC}.")
     other = _by_name.get(name)
@@ -35,8 +36,8 @@ def bind(comm: Communicator, name: str) -> None:
             raise WrongValue(
                 f"another communicator is bound to {name!r}: close it, or choose another name."
             )
-        _names.pop(other, None)
-    _by_name[name], _names[comm] = comm, name
+        _by_communicator.pop(other, None)
+    _by_name[name], _by_communicator[comm] = comm, name
 
 
 def name_of(comm: Communicator) -> tuple[str, int]:
@@ -46,21 +47,18 @@ def name_of(comm: Communicator) -> tuple[str, int]:
     return _name_at(id(comm))
 
 
+@_dynamo.run_while_tracing
 def _name_at(address: int) -> tuple[str, int]:
     comm: Communicator = ctypes.cast(address, ctypes.py_object).value
-    name = _names.get(comm)
+    name = _by_communicator.get(comm)
     if name is None:
         # A number is the same in each run, so the compiler finds the graph in its cache.
-        name = _names[comm] = f"{_AUTOMATIC}{next(_numbers)}"
-    if name.startswith(_AUTOMATIC) and torch.compiler.is_exporting():
+        name = _by_communicator[comm] = f"{_AUTOMATIC}{next(_numbers)}"
+    if name.startswith(_AUTOMATIC) and sys.modules["torch"].compiler.is_exporting():
         # In a process that loads the program, the number could be another communicator's.
         name = f"{name}-{comm._handle.id}-{comm.rank}"
     _by_name[name] = comm
     return name, comm.nranks
-
-
-# What torch.compiler.assume_constant_result does, after a second spent importing the compiler.
-vars(_name_at)["_dynamo_marked_constant"] = True
 
 
 def find(name: str, nranks: int) -> Communicator:

@@ -1,27 +1,26 @@
-"""The calls that return a tensor, as torch ops with gradients. Importing this registers them."""
+"""The calls that return a tensor, as torch ops with gradients."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nccl._errors import NcclInvalid, WrongType, WrongValue
 from nccl._integers import integer
 from nccl.core.communicator import Communicator
-from nccl.core.interop import _common, _torch_names
-from nccl.core.interop import _torch_results as results
-from nccl.core.interop._torch_names import Named
+from nccl.core.interop import _common, _dynamo, _names, _results
+from nccl.core.interop._names import Named
 
 OLDEST_TORCH = "2.8"
 
-torch = _common.require("torch", "PyTorch")
-if torch.__version__ < OLDEST_TORCH:  # its type compares as a version
-    raise NcclInvalid(
-        f"the calls that return a tensor need torch {OLDEST_TORCH}, and this is "
-        f"{torch.__version__}: upgrade it, or use the methods of Communicator."
-    )
-_effects = _common.require("torch._higher_order_ops.effects", "PyTorch")
-_forward_ad = torch.autograd.forward_ad
+# `load` sets these. The ops last for as long as their library does.
+torch: Any = None
+_effects: Any = None
+_forward_ad: Any = None
+_collective: Any = None
+_library: Any = None
+_loading = threading.Lock()
 
 Ranks = Communicator | Named
 
@@ -59,62 +58,65 @@ def _reduce_scatter_gradient(comm: Ranks, grad: Any, op: str, dim: int) -> Any:
 
 
 OPS = {
-    "allreduce": Op(", str op", results.allreduce, _same_shape, _allreduce_gradient),
+    "allreduce": Op(", str op", _results.allreduce, _same_shape, _allreduce_gradient),
     "allreduce_forward": Op(
         "",
-        results.allreduce,
+        _results.allreduce,
         _same_shape,
         # A second derivative needs the sum.
         lambda comm, grad: _call("allreduce_backward", comm, grad) if grad.requires_grad else grad,
     ),
     "allreduce_backward": Op(
-        "", results.copy, _same_shape, lambda comm, grad: _call("allreduce_forward", comm, grad)
+        "", _results.copy, _same_shape, lambda comm, grad: _call("allreduce_forward", comm, grad)
     ),
     "allgather": Op(
         ", int dim",
-        results.allgather,
-        lambda nranks, x, dim: results.resized(x, dim, x.shape[dim] * nranks),
+        _results.allgather,
+        lambda nranks, x, dim: _results.resized(x, dim, x.shape[dim] * nranks),
         lambda comm, grad, dim: _call("reduce_scatter", comm, grad, "SUM", dim),
     ),
     "reduce_scatter": Op(
         ", str op, int dim",
-        results.reduce_scatter,
-        lambda nranks, x, op, dim: results.resized(x, dim, x.shape[dim] // nranks),
+        _results.reduce_scatter,
+        lambda nranks, x, op, dim: _results.resized(x, dim, x.shape[dim] // nranks),
         _reduce_scatter_gradient,
     ),
     "alltoall": Op(
         ", SymInt[]? send_splits, SymInt[]? recv_splits",
-        results.alltoall,
-        lambda nranks, x, sent, received: results.resized(
+        _results.alltoall,
+        lambda nranks, x, sent, received: _results.resized(
             x, 0, x.shape[0] if received is None else sum(received)
         ),
         lambda comm, grad, sent, received: _call("alltoall", comm, grad, received, sent),
     ),
     "broadcast": Op(
         ", int root",
-        results.broadcast,
+        _results.broadcast,
         _same_shape,
         lambda comm, grad, root: _call("sum_to_root", comm, grad, root),
     ),
     "sum_to_root": Op(
         ", int root",
-        results.sum_to_root,
+        _results.sum_to_root,
         _same_shape,
         lambda comm, grad, root: _call("broadcast", comm, grad, root),
     ),
 }
 
 
-class Collective(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Any, name: str, comm: Ranks, arguments: tuple[Any, ...]) -> Any:
-        ctx.call = name, comm, arguments
-        return _call(name, comm, x, *arguments)
+def _autograd_function() -> Any:
+    class Collective(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Any, name: str, comm: Ranks, arguments: tuple[Any, ...]) -> Any:
+            ctx.call = name, comm, arguments
+            return _call(name, comm, x, *arguments)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[Any, None, None, None]:
-        name, comm, arguments = ctx.call
-        return OPS[name].gradient(comm, grad, *arguments), None, None, None
+        @staticmethod
+        def backward(ctx: Any, grad: Any) -> tuple[Any, None, None, None]:
+            name, comm, arguments = ctx.call
+            return OPS[name].gradient(comm, grad, *arguments), None, None, None
+
+    return Collective
 
 
 def _is_differentiated(x: Any) -> bool:
@@ -142,17 +144,16 @@ def _is_plain(x: Any) -> bool:
 
 def _call(name: str, comm: Ranks, x: Any, *arguments: Any) -> Any:
     if not _is_plain(x):
-        named = comm if isinstance(comm, Named) else _torch_names.name_of(comm)
+        named = comm if isinstance(comm, Named) else _names.name_of(comm)
         return getattr(torch.ops.nccl4py, name).default(x, *named, *arguments)
     if _is_differentiated(x):
-        return Collective.apply(x, name, comm, arguments)
-    return OPS[name].compute(
-        _torch_names.find(*comm) if type(comm) is Named else comm, x, *arguments
-    )
+        return _collective.apply(x, name, comm, arguments)
+    return OPS[name].compute(_names.find(*comm) if type(comm) is Named else comm, x, *arguments)
 
 
 def call(name: str, comm: Communicator, x: Any, *arguments: Any) -> Any:
     """Make the call `name` of `OPS` for a program."""
+    load()
     if not (isinstance(comm, Communicator) and isinstance(x, torch.Tensor)):
         raise WrongType(
             f"{name} takes a Communicator and then a tensor, not {type(comm).__name__} and "
@@ -172,6 +173,7 @@ def _never_has_gradient(x: Any) -> bool:
 
 def axis(x: Any, dim: Any) -> int:
     """`dim` as one of the axes of `x`, counted from the first."""
+    load()
     if not isinstance(x, torch.Tensor):
         return 0  # `call` refuses it
     if not x.ndim:
@@ -191,12 +193,6 @@ def rows(name: str, splits: Any) -> list[Any]:
             "pass both send_splits and recv_splits, or neither."
         )
     return [n if isinstance(n, (int, torch.SymInt)) else integer(name, n, 0) for n in splits]
-
-
-def bind(comm: Communicator, name: str) -> None:
-    if not isinstance(comm, Communicator):
-        raise WrongType(f"bind takes a Communicator and then a name, not {type(comm).__name__}.")
-    _torch_names.bind(comm, name)
 
 
 def _forbid_recomputing(overload: Any) -> None:
@@ -221,26 +217,32 @@ def _register(library: Any, name: str, op: Op) -> None:
         tags=[torch.Tag.pt2_compliant_tag],
     )
     overload = getattr(torch.ops.nccl4py, name).default
-    communicates = op.compute is not results.copy
+    communicates = op.compute is not _results.copy
 
     def compute(x: Any, comm: str, nranks: int, *arguments: Any) -> Any:
-        return op.compute(_torch_names.find(comm, nranks), x, *arguments)
+        return op.compute(_names.find(comm, nranks), x, *arguments)
 
     def like_result(x: Any, comm: str, nranks: int, *arguments: Any) -> Any:
         return op.like_result(nranks, x, *arguments)
 
-    # torch.library.register_autograd would take a compiled graph through the dispatcher twice.
     def with_autograd(x: Any, comm: str, nranks: int, *arguments: Any) -> Any:
         if _is_differentiated(x):
-            return Collective.apply(x, name, Named(comm, nranks), arguments)
-        if _is_plain(x):
-            return compute(x, comm, nranks, *arguments)
+            return _collective.apply(x, name, Named(comm, nranks), arguments)
         with torch._C._AutoDispatchBelowAutograd():
             result = overload(x, comm, nranks, *arguments)
         if communicates:
             _forbid_recomputing(overload)
         return result
 
+    # A compiled graph calls the overload, and going through the dispatcher and back to Python
+    # would take longer than all the rest of the call.
+    def shortcut(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != arity or not _is_plain(args[0]) or _is_differentiated(args[0]):
+            return dispatch(*args, **kwargs)
+        return compute(*args)
+
+    dispatch, arity = overload._op, len(overload._schema.arguments)
+    overload._op = shortcut  # first, since the overload's hash is that of this
     library.impl(name, compute, "CompositeExplicitAutograd")
     library.impl(name, with_autograd, "Autograd")
     torch.library.register_fake(overload, like_result, lib=library)
@@ -250,6 +252,24 @@ def _register(library: Any, name: str, op: Op) -> None:
         torch.fx.node.has_side_effect(overload)
 
 
-_library = torch.library.Library("nccl4py", "DEF")
-for _name, _op in OPS.items():
-    _register(_library, _name, _op)
+@_dynamo.run_while_tracing
+def load() -> None:
+    """Import torch and register the ops, if that has not been done."""
+    global torch, _effects, _forward_ad, _collective, _library
+    if _library is not None:
+        return
+    found = _common.require("torch", "PyTorch")
+    if found.__version__ < OLDEST_TORCH:  # its type compares as a version
+        raise NcclInvalid(
+            f"the calls that return a tensor need torch {OLDEST_TORCH}, and this is "
+            f"{found.__version__}: upgrade it, or use the methods of Communicator."
+        )
+    _effects = _common.require("torch._higher_order_ops.effects", "PyTorch")
+    with _loading:
+        if _library is None:
+            torch = _results.torch = found
+            _forward_ad, _collective = torch.autograd.forward_ad, _autograd_function()
+            library = torch.library.Library("nccl4py", "DEF")
+            for name, op in OPS.items():
+                _register(library, name, op)
+            _library = library

@@ -13,10 +13,9 @@ from nccl._errors import NcclInvalid, WrongValue
 from nccl.bindings._internal.native import group_depth
 from nccl.core.communicator import Communicator
 from nccl.core.constants import CURRENT_STREAM
-from nccl.core.interop import _common
 from nccl.core.typing import NcclRedOp
 
-torch = _common.require("torch", "PyTorch")
+torch: Any = None  # until the ops are loaded
 
 _OPS = {op.name: op for op in NcclRedOp}
 
