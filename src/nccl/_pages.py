@@ -8,6 +8,7 @@ when all have called it. So the socket is needed only while the communicator is 
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import hashlib
 import os
@@ -22,6 +23,8 @@ NAME = "nccl4py-page"
 _ANSWER_SECONDS = 10.0  # the rank that serves needs the GIL to answer
 _CREDENTIALS = struct.Struct("iII")  # struct ucred
 _LOCK = struct.Struct("hhqqi4x")  # struct flock
+# A Python that was built for an old C library, as conda's is, lacks these and os.memfd_create.
+_MFD_CLOEXEC, _F_OFD_GETLK, _F_OFD_SETLK = 1, 36, 37
 
 
 def key_for(*parts: bytes | str) -> str:
@@ -31,7 +34,9 @@ def key_for(*parts: bytes | str) -> str:
 
 def create(size: int) -> int:
     """The descriptor of a new page. Memory is taken only for the parts that get used."""
-    descriptor = os.memfd_create(NAME)
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(NAME.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
     try:
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, size)
@@ -103,7 +108,7 @@ def hold(descriptor: int, seat: int) -> int:
     # A lock belongs to one opening of the file, and all who were handed the page share the first.
     own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDWR)
     try:
-        fcntl.fcntl(own, fcntl.F_OFD_SETLK, _lock_for(seat))
+        fcntl.fcntl(own, _F_OFD_SETLK, _lock_for(seat))
         if not is_held(descriptor, seat):
             raise OSError("this system does not show file locks")
     except OSError:
@@ -114,7 +119,7 @@ def hold(descriptor: int, seat: int) -> int:
 
 def is_held(descriptor: int, seat: int) -> bool:
     """Whether a seat's byte is locked through any other opening of the file."""
-    answer = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _lock_for(seat))
+    answer = fcntl.fcntl(descriptor, _F_OFD_GETLK, _lock_for(seat))
     return _LOCK.unpack(answer)[0] != fcntl.F_UNLCK
 
 

@@ -1,5 +1,6 @@
 """Every example runs as it is, on whichever library is loaded."""
 
+import re
 import shutil
 import sys
 
@@ -22,7 +23,7 @@ OUTPUTS = {
     "shrink.py": "3 ranks before, 2 after",  # Last, since a rank dies in it.
 }
 # tests/core/tensors runs the last.
-ON_THEIR_OWN = ("actors.py", "halo_exchange.py", "tensor_parallel.py")
+ON_THEIR_OWN = ("actors.py", "async_server.py", "halo_exchange.py", "tensor_parallel.py")
 IN_TURN = """
     import runpy, sys
     for path in sys.argv[1:]:
@@ -62,6 +63,11 @@ def test_ranks_started_by_multiprocessing():
     require_modules("torch")
     done = launch(sys.executable, EXAMPLES / "actors.py", env={"NCCL_SOCKET_IFNAME": "lo"})
     assert done.stdout == "each of 2 workers has the sum: [3.0, 3.0]\n"
+
+
+def test_a_server_goes_on_while_a_rank_is_late():
+    output = launch(*launchers.run(2), EXAMPLES / "async_server.py").stdout
+    assert int(re.match(r"16 right sums; the loop ran (\d+) times", output)[1]) > 5
 
 
 def test_cython_against_the_installed_declarations(tmp_path):

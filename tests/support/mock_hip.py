@@ -2,9 +2,12 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import os
+import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -143,3 +146,24 @@ class MockArray:
     def as_strided(self, shape, strides) -> "MockArray":
         steps = [self.dtype.itemsize * stride for stride in strides]
         return MockArray(np.lib.stride_tricks.as_strided(self.values, shape, steps), self)
+
+
+def like_cupys(count: int) -> object:
+    """Ones, in a stand-in for a CuPy array. A call on a `MockArray` would always get an event.
+
+    It takes CuPy's place for the rest of the process.
+    """
+    from nccl.core._engine import frameworks
+
+    def with_fields(*names: str) -> type:
+        return dataclasses.make_dataclass("StandIn", names, slots=True, eq=False)
+
+    pointer = with_fields("mem", "ptr", "device_id")
+    array = with_fields("data", "dtype", "_c_contiguous", "size")
+    null = SimpleNamespace(ptr=0)
+    cuda = SimpleNamespace(MemoryPointer=pointer, get_current_stream=lambda *_: null)
+    cupy = sys.modules["cupy"] = SimpleNamespace(ndarray=array, cuda=cuda)
+    frameworks.cupy_of = lambda each: cupy if isinstance(each, array) else None
+    values = gpu_array(np.ones(count, "f4"), device=None)
+    memory = pointer(with_fields("size")(values.nbytes), values.ctypes.data, current_device())
+    return array(memory, values.dtype, True, count)

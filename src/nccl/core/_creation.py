@@ -107,6 +107,7 @@ def _plan(
     # Other code may have made children of a lent parent, which would then not be numbered alike.
     if parent and parent.seating.key and not parent.lent:
         seating.key = _pages.key_for(parent.seating.key, comm_id.removeprefix(parent.id))
+        handle.lookout.link = parent.lookout.link
     if device >= 0:
         stopping.refuse_if_gpu_is_held(device)
     if call_timeout:
@@ -205,7 +206,8 @@ class Maker(Generic[_Communicator]):
             nranks, rank, known, self.config, timeout=seconds, call_timeout=self.call_timeout
         )
         comm._handle.local_rank, comm._handle.all_ours = local_rank, True
-        if root is not None:
+        # With that variable all communicators have one id, which would mix up their beats.
+        if root is not None and not os.environ.get("NCCL_COMM_ID"):
             comm._handle.lookout.link_to_other_machines(unique_id, *root)
         return comm
 

@@ -14,7 +14,7 @@ from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 
-from nccl._errors import WrongValue
+from nccl._errors import RanksDiffer, WrongValue
 from nccl._integers import rank_or_raise
 from nccl.core import _scalars
 from nccl.core._engine import differences
@@ -104,6 +104,8 @@ class Exchange:
             *self._announce(list_sizes if handle.rank == root else bytes)
         )
         sizes = [size for (size,) in _SIZE.iter_unpack(listed)]
+        if len(sizes) != handle.nranks:  # no rank, or several, took itself for the root
+            raise RanksDiffer("the ranks differ on the root of scatter_object: pass the same one.")
         own, data = sizes[handle.rank], b"".join(pickles)
         staged = stage(handle, "objects", own + len(data))
         staged.write(own, data)

@@ -833,6 +833,8 @@ class Communicator(CommunicatorBase):
         """
         if not self._handle.closed:
             self._handle.await_submitted(None)
+        if self._handle.reproducible and self._handle.in_flight and not self._handle.closed:
+            self._handle.settle()  # their arithmetic comes after their launch
         if self._handle.require("destroy"):
             Destroy(self._handle).submit()
 

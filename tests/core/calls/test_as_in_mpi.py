@@ -80,7 +80,7 @@ def test_the_roots_arguments_are_checked(mem):
             "with nc.group():\n a, b, c = mem.zeros(1), mem.zeros(1), mem.zeros(2)\n"
             " if comm.rank: comm.send(b, 0)\n comm.gatherv(a, c, [1, 1], 0)\n"
             " if not comm.rank: comm.recv(b, 1)",
-            "same side of any gatherv",
+            "same side of this call",
         ),
     ],
     ids=["count", "root", "an object for an array", "a number", "a send that overtakes"],

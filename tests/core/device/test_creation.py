@@ -213,6 +213,7 @@ def test_waiting_for_a_missing_rank_ends(run, cause, error):
     words = run(f"""
         import os, signal, threading
         from nccl._waiting import wait_until
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
         lonely, absent = nc.Communicator.init_all(2)
         def interrupt():
             wait_until(lambda: any("dev_comm" in str(call) for call in lonely.history()), 30)

@@ -1,7 +1,6 @@
 """With nothing set, ranks on one machine compare their calls, and never raise a false alarm."""
 
 import contextlib
-import os
 import pickle
 import re
 from unittest import mock
@@ -11,6 +10,7 @@ import pytest
 
 import nccl.core as nc
 from nccl import _pages, bindings
+from nccl._waiting import wait_until
 from nccl.core._engine import engine
 from support.checks import assert_works
 from support.launchers import NOBODY, skip_without_other_users
@@ -196,6 +196,48 @@ def test_a_call_that_only_one_rank_drops_is_not_counted():
     run_ranks(2, body)
 
 
+@pytest.mark.host
+@pytest.mark.needs("revoke")
+def test_a_call_that_a_revoke_has_stopped_is_not_compared():
+    comms = nc.Communicator.init_all(2)
+    stopped = comms[0].submit(comms[0].barrier)
+    assert wait_until(comms[0].history, 60)
+    for comm in comms:
+        comm.revoke()
+    assert stopped.exception(60)
+
+    def body(rank):
+        # The host backend splits no communicator on which a call has failed. A GPU library does.
+        with comms[rank], pytest.raises(nc.NCCLError, match="revoked"):
+            comms[rank].split(0)
+
+    run_threads(2, body)
+
+
+@pytest.mark.host
+def test_layouts_of_one_size_are_told_apart_in_a_call_with_counts():
+    def body(comm):
+        part = np.zeros((15, 4) if comm.rank else (0, 3), order="F")
+        with pytest.raises(nc.RanksDiffer, match="layouts"):
+            comm.gatherv(part, np.zeros((20, 3), order="F"), [0, 60], 0)
+
+    run_ranks(2, body)
+
+
+@pytest.mark.host
+def test_a_send_may_pass_a_gather_that_goes_the_other_way():
+    def body(comm):
+        with nc.group():
+            if comm.rank == 0:
+                comm.send(np.ones(3), 1)
+            comm.gatherv(np.ones(1), np.ones(2), [1, 1], 0)
+            if comm.rank == 1:
+                comm.recv(received := np.zeros(3), 0)
+        assert comm.rank == 0 or received.all()
+
+    run_ranks(2, body)
+
+
 class Store(dict):
     set = dict.__setitem__
 
@@ -217,7 +259,7 @@ def test_with_no_page_the_job_runs_and_its_next_barrier_compares(call, wait):
             with pytest.raises(nc.RanksDiffer) if call else contextlib.nullcontext():
                 eval(f"comm.{wait}")
 
-    with mock.patch.object(os, "memfd_create", side_effect=PermissionError("not here")):
+    with mock.patch.object(_pages, "create", side_effect=PermissionError("not here")):
         assert "not here" in str(_pages.obstacle())
         run_threads(2, body)
     assert _pages.obstacle() is None

@@ -16,7 +16,7 @@ import pytest
 from nccl import _waiting
 from support import mock_hip, real_rccl
 comm = nc.Communicator.init(nranks, rank, unique_id, nc.NCCLConfig(comm_name="tp"))
-buffer = mem.full(3, 1)
+buffer = mock_hip.like_cupys(3) if real_rccl.selected() else mem.full(3, 1)
 def read():
     mock_hip.controls().hipStreamSynchronize(None) if real_rccl.selected() else mem.list(buffer)
 def reduce(op=nc.SUM): comm.allreduce(buffer, buffer, op)
@@ -95,10 +95,12 @@ comm.abort()
         finish(survivor)
 
 
-@pytest.mark.parametrize("made_the_call", [False, True])
-def test_a_program_that_reads_is_ended_when_a_rank_has_died(gpu_library, made_the_call):
-    victim = CONNECT + ("reduce()\n" if made_the_call else "") + IDLE
-    with rank_scripts(CONNECT + SOON + IDLE + "reduce(); read(); print('read')", victim) as both:
+@pytest.mark.parametrize(
+    ("its_call", "wait"), [("", "read()"), ("reduce()\n", "comm.synchronize()")]
+)
+def test_a_program_that_waits_for_a_killed_rank_ends(gpu_library, its_call, wait):
+    survivor = CONNECT + SOON + IDLE + f"reduce(); {wait}; print('read')"
+    with rank_scripts(survivor, CONNECT + its_call + IDLE) as both:
         for process in both:
             read_line(process)
         both[1].kill()
@@ -106,6 +108,37 @@ def test_a_program_that_reads_is_ended_when_a_rank_has_died(gpu_library, made_th
         output, errors = both[0].communicate("\n", timeout=60)
     assert both[0].returncode in (1, 124) and "read" not in output
     assert f"rank 1 (pid {both[1].pid}) died" in errors or "remote process" in errors
+
+
+PAST_THE_NOTICE = "assert _waiting.wait_until(lambda: comm._handle.seat.quiet > 5, 60)\n"
+
+
+@pytest.mark.real_rccl
+def test_a_busy_gpu_is_not_taken_for_a_wait_for_a_rank_that_has_left():
+    start = JOIN + SOON + "for _ in range(70): reduce()\n"
+    busy = f"with mock_hip.stuck(0): {PAST_THE_NOTICE}comm.destroy()"
+    with rank_scripts(start + busy, start + "import os; os._exit(0)") as (survivor, _):
+        finish(survivor)
+
+
+@pytest.mark.real_rccl
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_program_that_is_idle_after_one_slow_call_says_nothing(blocking):
+    join = JOIN.replace('"tp"', f'"tp", blocking={blocking}') + SOON + "comm.rank, comm.ptr\n"
+    slow = "((other, _),) = comm._handle.seating.neighbours()\n"
+    slow += "_waiting.wait_until(lambda: other.history() and other.quiet > 0.7, 60)\n"
+    sources = f"comm.recv(buffer, 1)\n{PAST_THE_NOTICE}", slow + "comm.send(buffer, 0)\n"
+    with rank_scripts(join + sources[0], join + sources[1] + "comm.synchronize()") as (idle, _):
+        errors = idle.communicate(timeout=60)[1]
+    assert idle.returncode == 0 and "nccl4py" not in errors, errors
+
+
+@pytest.mark.real_rccl
+def test_a_wait_for_submitted_calls_keeps_their_timeout():
+    source = "comm.timeout = 0.5; future = comm.submit(comm.recv, buffer, 1); comm.destroy()\n"
+    source += "assert isinstance(future.exception(), TimeoutError)"
+    with rank_scripts(JOIN + source, JOIN + IDLE) as (waiter, _):
+        finish(waiter)
 
 
 @pytest.mark.parametrize("first_call", [False, True])

@@ -178,14 +178,14 @@ class Seating:
         Every member comes to a grow, so we wait for that one, or for all who are on the page.
         """
 
-        def arrived() -> list[About]:
-            everyone = [self.about, *(about for _, about in self.neighbours())]
-            return [about for about in everyone if about.grows == self.about.grows]
+        def keys() -> list[str | None]:
+            """Each member's, or None for one that has yet to come."""
+            # One whose ptr is lent may grow through that.
+            others = [a for seat, a in self.neighbours() if seat.counted and not self.fate_of(seat)]
+            grows = self.about.grows
+            return [
+                each.grown_key if each.grows == grows else None for each in (self.about, *others)
+            ]
 
-        def known() -> str:
-            return max(about.grown_key for about in arrived())
-
-        wait_until(
-            lambda: bool(known()) or len(arrived()) > len(self.neighbours()) or given_up(), None
-        )
-        return known()
+        wait_until(lambda: any(known := keys()) or None not in known or given_up(), None)
+        return next(filter(None, keys()), "")

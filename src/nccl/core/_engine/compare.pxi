@@ -73,7 +73,7 @@ cdef inline bint agrees(HandleBase handle, Call* call) except -1:
             handle.seat.page.post_difference(differences.in_collective(handle.seat, entry.turn))
             return False
         store_word(&own.turns, entry.turn)
-        if has_trait(call, PAIRWISE) and not counts_agree(handle, call):
+        if is_made_of_sends(call) and not pairs_agree(handle, call):
             return False
     elif call.record.operation == SEND or call.record.operation == RECV:
         if not transfer_agrees(handle, call, entry):
@@ -134,31 +134,37 @@ cdef bint transfer_agrees(HandleBase handle, Call* call, Entry* entry) except -1
     return False
 
 
-cdef bint counts_agree(HandleBase handle, Call* call) except -1:
-    """Compare what a pairwise call sends to each rank with what that one expects."""
+cdef inline bint is_made_of_sends(Call* call) except -1:
+    if call.function != NULL and isinstance(<object>call.function, TwoPartCall):
+        if (<TwoPartCall>call.function).by_sends:
+            return True
+    return has_trait(call, PAIRWISE)
+
+
+cdef bint pairs_agree(HandleBase handle, Call* call) except -1:
+    """Compare what a call sends to each rank with what that one expects."""
     cdef Peer* peers = peers_of(handle)
-    cdef uint64_t parts = (<Element>call.record.element).parts, count, value, theirs
-    cdef uint64_t layout = (1 + call.own_layout % 255 if call.own_layout else 0) << 32
+    cdef uint64_t parts = (<Element>call.record.element).parts, count = 1, rest, theirs
+    cdef uint64_t* ring
     cdef int rank, side
-    handle.exchanges += 1
+    # The library pairs the call's sends with any of the program's that have yet to be received.
+    # Only the host backend's alltoallv has sends of its own.
+    cdef bint in_line = handle.device >= 0 or call.record.operation != ALL_TO_ALL_V
+    handle.exchanges += 2
     for rank in range(handle.nranks):
         for side in range(2):
-            count = call.table[2 * side * handle.nranks + rank] // parts
-            value = count & 0xFFFFFFFFULL | (layout if count else 0)
-            handle.balance += signed_for(handle, rank, side, mixed(handle.exchanges, value))
-            # It is made of sends, which the library would pair with any that the program has made.
-            if call.record.peer != NONE and call.record.peer in (rank, handle.rank):
-                peers[rank].digests[side] += 1
+            if has_trait(call, PAIRWISE):
+                count = call.table[2 * side * handle.nranks + rank] // parts & VALUE_MASK
+            rest = mixed(mixed(1, call.own_layout), peers[rank].turns[side] * in_line)
+            rest = rest & VALUE_MASK if count and rank != handle.rank else 0
+            handle.balance += signed_for(handle, rank, side, mixed(handle.exchanges + rest, count))
             if peers[rank].seat == NONE or rank == handle.rank:
                 continue
-            theirs = meet(
-                pair_ring(handle, peers[rank].seat, side, True), PAIR_SLOTS, handle.exchanges, value
-            )
-            if theirs != value:
-                sides = [(handle.rank, count), (rank, theirs & 0xFFFFFFFFULL)]
+            ring = pair_ring(handle, peers[rank].seat, side, True)
+            theirs = meet(ring, PAIR_SLOTS, handle.exchanges, count)
+            if theirs != count or meet(ring, PAIR_SLOTS, handle.exchanges + 1, rest) != rest:
+                sides = [(handle.rank, count), (rank, theirs)]
                 sender, receiver = sides if side == SENDING else sides[::-1]
-                handle.seat.page.post_difference(
-                    differences.in_counts(handle.seat, sender, receiver)
-                )
+                handle.seat.page.post_difference(differences.in_pair(handle.seat, sender, receiver))
                 return False
     return True

@@ -16,9 +16,6 @@ _SAME_ARRAYS = (
 )
 #: The part in `is_balanced` of a rank whose calls are not all counted.
 UNKNOWN_BALANCE = 2**40, 0
-_SAME_ORDER = (
-    "Make the two on the same side of any gatherv or scatterv, and check the earlier sends."
-)
 _LOST = "a call that its history has lost"
 _MOST_SIDES = 8
 
@@ -86,23 +83,24 @@ def in_transfer(own: Seat, peer: Seat, kind: str, turn: int) -> str:
         return _LOST
 
     sent, received = side(sender, "send", dest), side(receiver, "recv", source)
-    alike = sent.partition(" ")[2] == received.partition(" ")[2].replace(
-        f"peer {source}", f"peer {dest}"
-    )
     return (
         f"the ranks differ on send {turn:,} from rank {source} to rank {dest} on "
         f'"{About.parse(own.about).name}":\n  rank {source}: {sent}\n  rank {dest}: {received}\n'
-        + (_SAME_ORDER if alike else _SAME_ARRAYS)
+        + _SAME_ARRAYS
     )
 
 
-def in_counts(own: Seat, sender: tuple[int, int], receiver: tuple[int, int]) -> str:
-    """For a pairwise call. Each side is a rank and its count."""
+def in_pair(own: Seat, sender: tuple[int, int], receiver: tuple[int, int]) -> str:
+    """For a call that is made of sends. Each side is a rank and its count."""
     (source, sent), (dest, expected) = sender, receiver
     call = own.entries(1)[0][0]
     place = f'the ranks differ on {call.kind} of {call.dtype} on "{About.parse(own.about).name}"'
     if sent == expected:
-        return f"{place}: ranks {source} and {dest} have different layouts.\n{_SAME_ARRAYS}"
+        return (
+            f"{place}: either ranks {source} and {dest} have different layouts, or one has put a "
+            f"send from {source} to {dest} before this call, and the other after it.\nPass arrays "
+            "in C order, and make a send and its receive on the same side of this call."
+        )
     return (
         f"{place}: rank {source} sends {sent:,} elements to rank {dest}, which expects "
         f"{expected:,}.\nMake each count that a rank expects equal to what it is sent."

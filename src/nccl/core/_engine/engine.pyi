@@ -169,6 +169,7 @@ class Work:
     first: Final[int]
     last: Final[int]
     skipped_from: Final[int]
+    exact: Final[bool]
 
 @final
 class Request:
@@ -187,7 +188,9 @@ class Request:
     send_counts: Final[list[int]]
     recv_counts: Final[list[int]]
 
+@disjoint_base
 class TwoPartCall:
+    by_sends: bool
     def __call__(self, comm: int, stream: int) -> None: ...
     def after_launch(self) -> None: ...
 
@@ -236,6 +239,7 @@ class Group:
 def with_own_methods(kind: _Class) -> _Class: ...
 def claiming(handles: Iterable[HandleBase], function: Callable[[], _Result]) -> _Result: ...
 def stream_handle(handle: HandleBase, stream: object) -> int: ...
+def pool_functions() -> tuple[int, int]: ...
 def submit_function(
     handle: HandleBase,
     kind: str,

@@ -174,6 +174,7 @@ cdef class Work:
     cdef int flags
     cdef readonly uint64_t first, last
     cdef readonly uint64_t skipped_from  # if its event also stands for earlier timed calls
+    cdef readonly bint exact  # its event follows the calls at once, with no other work between
     cdef Event event
     cdef bint listed  # in the handle's `pending_work`
     cdef object needed
@@ -239,7 +240,7 @@ cdef class Work:
         try:
             if self.flags & BORROWED_STREAM:
                 order(handle, self.stream, fence_of(handle))
-            self.event = recorded_on(handle, self.lasting_stream(handle))
+            self.event, self.exact = recorded_on(handle, self.lasting_stream(handle)), True
             if self.flags & JOINS_NULL:
                 wait_for(NULL, self.event)
                 if self.joined != NULL:

@@ -71,7 +71,7 @@ cdef class HandleBase:
 
     # Comparing: see compare.pxi. Once all sends are received, the last two add up to 0 over ranks.
     cdef readonly uint64_t digest  # of all its collectives
-    cdef uint64_t exchanges  # how many of those were an alltoallv
+    cdef uint64_t exchanges  # counts those that were made of sends
     cdef Peer* peers  # by rank, from the first send or receive
     cdef readonly uint64_t unmatched, balance
 

@@ -183,8 +183,8 @@ cdef class Page:
             swap_if(&self.head.differs, POSTING, POSTED)
 
     def claim_stall(self):
-        """True for the first rank that asks while the slowest one makes no call."""
-        cdef uint64_t stall = 1 + min([(<Seat>seat).shared.begun for seat in self.seats])
+        """True for the first rank that asks while none makes a call."""
+        cdef uint64_t stall = 1 + sum([(<Seat>seat).shared.begun for seat in self.seats])
         cdef uint64_t last = load_word(&self.head.announced)
         return last != stall and swap_word_if(&self.head.announced, last, stall)
 

@@ -65,7 +65,7 @@ cdef inline void begin(Call* call, Operation* operation, int peer) noexcept:
     call.record.flags = call.record.sequence = call.record.collective = 0
     call.record.element = call.record.where = NULL
     call.record.method = NULL
-    call.layout = 0
+    call.layout = call.own_layout = 0
     call.function = call.scalar = NULL
     call.send = call.recv = call.bias = call.stream = call.joined = NULL
     call.source = call.target = call.constant = NULL
@@ -138,6 +138,8 @@ cdef class Request:
 
 cdef class TwoPartCall:
     """A workaround's function that has more to do once the library has launched the call."""
+
+    cdef public bint by_sends  # it exchanges data with every rank, by sends and receives
 
     def __call__(self, comm, stream):
         raise NotImplementedError

@@ -105,8 +105,8 @@ class SubmittedCalls:
                 self._queue.popleft()
                 # The peers would take a later call for the one that has failed.
                 dropped = [self._queue.popleft()[0] for _ in range(len(self._queue) * bool(error))]
-                if is_last := not self._queue:
-                    handle.worker, handle.reserved = 0, False
+                is_last = not self._queue
+                handle.worker, handle.reserved = 0, not is_last  # a callback must not overtake
             future.set_exception(error) if error else future.set_result(result)
             for later in dropped:
                 refusal = NcclInvalid(

@@ -94,7 +94,7 @@ class CommHandle(SeatedHandle):
         #: How many children it has made in each way, by which all ranks tell them apart.
         self.children: collections.Counter[str] = collections.Counter()
         self.seating = Seating()
-        self.lookout = Lookout(self, parent.lookout if parent else None)
+        self.lookout = Lookout(self)
         #: Each open registration and reduction, with the function that releases it.
         self.resources: dict[Any, Callable[[int], None]] = {}
         self.custom_ops: dict[int, CustomOp] = {}
@@ -311,7 +311,10 @@ class CommHandle(SeatedHandle):
         if not self.reserved or self.worker == threading.get_ident():
             return
         try:
-            self.timekeeper.wait(lambda: not self.reserved, seconds, "the submitted calls")
+            if seconds is None:  # the timekeeper's wait would stop the clock of each call
+                wait_until(lambda: not self.reserved, None)
+            else:
+                self.timekeeper.wait(lambda: not self.reserved, seconds, "the submitted calls")
         except KeyboardInterrupt:
             teardown.abort_briefly(self, INTERRUPTED)
             raise

@@ -42,14 +42,15 @@ def count_interrupts() -> None:
 
 
 class Lookout:
-    def __init__(self, handle: CommHandle, parent: Lookout | None) -> None:
+    def __init__(self, handle: CommHandle) -> None:
         self._weak_handle = weakref.ref(handle)
-        self.link: Link | None = parent.link if parent else None
+        self.link: Link | None = None
         self._awaited: object = None  # changes whenever the wait gets anywhere
         self._waited = self._in_replay = 0.0
         self._asked_about, self._since_asking = 0, 0.0  # the last call at that time
         self._has_failed = self._has_spoken = False
         self._interrupted = 0
+        self.broken = False
 
     @property
     def _handle(self) -> CommHandle:
@@ -105,7 +106,7 @@ class Lookout:
 
     def look(self, passed: float) -> None:
         handle = self._handle
-        if not handle.identified or handle.state >= State.ABORTING:
+        if self.broken or not handle.identified or handle.state >= State.ABORTING:
             return
         handle.seat.page.note_time()
         if handle.has_skipped_events:
@@ -150,7 +151,7 @@ class Lookout:
         laggards = handle.seating.laggards()
         awaited = [(s.number, s.turns, s.transfers_with(handle.seat)) for s in laggards[:1]]
         awaited = awaited or handle.begun
-        if awaited != self._awaited or (self._asked_about and self._has_finished()):
+        if awaited != self._awaited or (self._asked_about and not self._is_unfinished()):
             self._awaited, self._waited, self._asked_about = awaited, 0.0, 0
             self._has_failed = self._has_spoken = False
         else:
@@ -180,15 +181,24 @@ class Lookout:
         if self._handle.device < 0:  # the host backend notices that by itself
             return []
         fates = [(seat, about, seating.fate_of(seat)) for seat, about in seating.neighbours()]
-        # One that made all our calls may have finished them too, and our GPU may be busy with
-        # other work. So that one is given time.
-        gone = [
-            (about, fate)
-            for seat, about, fate in fates
-            if (fate and seat.number in laggards)
-            or (at_length and fate in (Fate.DIED, Fate.ABORTED))
-        ]
+        gone = [(about, fate) for seat, about, fate in fates if fate and seat.number in laggards]
+        if at_length and not laggards and self._waits_in_own_call():
+            # One that made all our calls may have been killed before they finished.
+            peers = [call.peer for call in self._handle.history(self.stuck_call())[:1]]
+            gone = [
+                (about, fate)
+                for _, about, fate in fates
+                if fate not in (Fate.PRESENT, Fate.DESTROYED) and peers in ([None], [about.rank])
+            ]
         return sorted(gone, key=lambda each: -each[1])  # a death is why others have left
+
+    def _waits_in_own_call(self) -> bool:
+        """If not, our calls may have finished long ago, and the GPU be busy with other work."""
+        handle = self._handle
+        with suppress(IndexError):
+            if handle.pending_work[0].exact:
+                return True
+        return handle.in_library or handle.has_waiter or handle.state is State.DESTROYING
 
     def _fail(self, gone: list[tuple[About, Fate]]) -> bool:
         """Fail the handle, whose work is stuck, if that will stay so."""
@@ -242,11 +252,15 @@ class Lookout:
             "\n  ".join([f"still waiting after {self._waited:.0f} s: {lines[0]}", *lines[1:]])
         )
 
-    def _has_finished(self) -> bool:
+    def _is_unfinished(self) -> bool:
+        """Whether something shows that the calls which were asked about are still under way."""
         handle = self._handle
-        if handle.returned < self._asked_about or handle.seat.replaying:
-            return False
-        return handle.device < 0 or handle.finished >= min(self._asked_about, handle.launched)
+        if handle.returned < self._asked_about or handle.seat.replaying or handle.wants_end:
+            return True
+        if handle.in_flight:  # only one who waits asks the library whether that is still so
+            return handle.has_waiter
+        awaited = min(self._asked_about, handle.launched)
+        return bool(handle.pending_work) and handle.finished < awaited
 
 
 def _is_uneven(own: engine.Seat) -> bool:

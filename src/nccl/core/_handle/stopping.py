@@ -60,6 +60,7 @@ def revoke(handle: CommHandle, flags: int) -> None:
 
     refuse_if_unstoppable(handle)
     handle.cut_short("revoke()")
+    handle.stop_counting()  # some ranks may have made a call that the others now never will
     if _faults.ABORT_FLAG_MISSED.applies(handle.device):
         handle.holding(revoke_in_group)
     else:

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 from nccl import _backend, _settings
 from nccl._errors import NCCLBaseError
-from nccl._waiting import Background, Once, wait_until
+from nccl._waiting import Background, Once, say, wait_until
 from nccl.core._diagnostics import dumping
 from nccl.core._engine import engine
 from nccl.core._handle import lookout
@@ -81,8 +81,13 @@ def _look(passed: float) -> bool:
     """False if no handle is open."""
     handles = open_handles()
     for handle in handles:
-        with suppress(NCCLBaseError):  # it has just been closed
+        try:
             handle.lookout.look(passed)
+        except NCCLBaseError:  # it has just been closed
+            pass
+        except Exception as error:  # every timeout depends on this thread
+            say(f"the watchdog can no longer follow {handle.title}: {error!r}")
+            handle.lookout.broken = True
     return bool(handles)
 
 

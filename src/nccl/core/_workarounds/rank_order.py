@@ -52,6 +52,7 @@ class _Reduction(TwoPartCall):
         counts = call.send_counts or [call.count] * (handle.nranks if self._scatters else 1)
         self._total = sum(counts)
         self._gathers = at_once or self._total * self._size * handle.nranks <= _LARGEST_GATHERED
+        self.by_sends = not self._gathers
         if not self._scatters:
             share = -(-self._total // (16 * handle.nranks)) * 16  # which keeps blocks aligned
             counts = [max(0, min(share, self._total - rank * share)) for rank in self._ranks]

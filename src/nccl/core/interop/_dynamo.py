@@ -13,6 +13,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The last module that torch's compiler imports, when the rest of it is ready.
 _LOADER = "torch._dynamo.polyfills.loader"
+_UNEVEN = "alltoall(comm, x, send_splits, recv_splits)"
 _INSTEAD = {
     "allreduce": "allreduce(comm, x, op)",
     "allreduce_with_bias": "allreduce(comm, x, op)",
@@ -22,10 +23,8 @@ _INSTEAD = {
     "gather": "allgather(comm, x)",
     "reduce_scatter": "reduce_scatter(comm, x, op)",
     "alltoall": "alltoall(comm, x)",
-    **dict.fromkeys(
-        ["alltoallv", "allgatherv", "reduce_scatterv", "scatter", "send", "recv", "sendrecv"],
-        "alltoall(comm, x, send_splits, recv_splits)",
-    ),
+    **dict.fromkeys(["alltoallv", "allgatherv", "reduce_scatterv", "gatherv", "scatterv"], _UNEVEN),
+    **dict.fromkeys(["scatter", "send", "recv", "sendrecv"], _UNEVEN),
 }
 
 
