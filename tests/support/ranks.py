@@ -119,12 +119,16 @@ def _in_workers(nranks: int, task: Callable[[], Any]) -> list[Any]:
     return results
 
 
-@functools.cache
+_kept: dict[int, Any] = {}
+
+
 def _kept_communicator(nranks: int) -> Any:
     import nccl.core
 
-    os.environ["NCCL4PY_NRANKS"] = str(nranks)
-    return nccl.core.Communicator.from_env()
+    os.environ["NCCL4PY_NRANKS"] = str(nranks)  # also for a body that calls from_env itself
+    if nranks not in _kept:
+        _kept[nranks] = nccl.core.Communicator.from_env()
+    return _kept[nranks]
 
 
 def _take_gpu() -> int:

@@ -1,6 +1,7 @@
 """The calls that return a tensor, under torch.compile, torch.export and the other tracers."""
 
 import contextlib
+import importlib
 import io
 import runpy
 import sys
@@ -154,7 +155,8 @@ def test_one_graph_serves_any_batch_and_any_splits():
             sent, received = counts.tolist(), nc.torch.alltoall(comm, counts).tolist()
             return nc.torch.alltoall(comm, x, sent, received), nc.torch.allgather(comm, x, 1)
 
-        with torch._dynamo.config.patch(capture_scalar_outputs=True, error_on_recompile=True):
+        config = importlib.import_module("torch._dynamo.config")  # which cannot be sent to a rank
+        with config.patch(capture_scalar_outputs=True, error_on_recompile=True):
             routed = compiled(route, dynamic=True)
             for rows, kept in (5, comm.rank), (7, 3):
                 inputs = values(comm.rank, (rows, 3)), torch.tensor([kept, rows - kept])

@@ -6,10 +6,11 @@ import signal
 import pytest
 
 from nccl._waiting import wait_until
+from support.altered import altered_host_backend
 from support.launchers import NCCL4PY, launch
 from support.machine import on_gpu
 from support.ranks import rank_scripts
-from support.scripts import finish, read_line
+from support.scripts import finish, read_line, run_script
 
 JOIN = """
 import pytest
@@ -158,6 +159,27 @@ input()
         assert second.communicate("\n", timeout=60) and second.returncode == 0
     assert first.returncode in (1, 124) and "wrong" not in output
     assert re.search("rank 0: allreduce .* op MAX\n  rank 1: allreduce .* op SUM", errors)
+
+
+@pytest.mark.host
+def test_a_call_that_succeeds_only_by_being_aborted_raises(tmp_path):
+    source = """
+        import numpy as np, pytest, nccl.core as nc
+        (comm, other), values = nc.Communicator.init_all(2), np.ones(2)
+        ahead = comm.submit(comm.allreduce, values, values, nc.SUM)
+        while not comm._handle.seat.turns:
+            pass
+        with pytest.raises(nc.RanksDiffer):
+            other.broadcast(values, values, 0)
+        assert isinstance(ahead.exception(60), nc.RanksDiffer)
+        """
+    like_a_gpus = """
+        int usleep(unsigned);
+        static _Atomic int aborts;
+        int ncclCommAbort(void *comm) { aborts++; return 0; }
+        int ncclAllReduce(void) { while (aborts < 2) usleep(1000); return 0; }
+        """
+    run_script(source, env=altered_host_backend(tmp_path, source=like_a_gpus))
 
 
 @pytest.mark.parametrize("call", ["reduce()", "comm.recv(buffer, 1)"])

@@ -168,6 +168,8 @@ cdef inline int run_plainly(HandleBase handle, Call* call, Call* second) except?
         handle.leave()
         if status == c.ncclInternalError:  # or it was interrupted
             handle.flag(call.record.sequence, call.record.sequence + (second != NULL), FAILED_CALL)
+    if handle.pending_error is not None:  # the watchdog may have aborted the call
+        return status or c.ncclInvalidUsage
     return status or gpu_check(unordered, "EventRecord or StreamWaitEvent")
 
 
