@@ -7,8 +7,6 @@ explained, once.
 from __future__ import annotations
 
 import math
-import signal
-import threading
 import time
 import weakref
 from contextlib import suppress
@@ -23,7 +21,7 @@ from nccl.core._diagnostics.heartbeats import Link
 from nccl.core._diagnostics.seating import Fate
 from nccl.core._engine import engine
 from nccl.core._engine.records import About, in_words
-from nccl.core._engine.states import INTERRUPTED, State
+from nccl.core._engine.states import State
 from nccl.core._handle.timeouts import GRACE
 
 if TYPE_CHECKING:
@@ -35,12 +33,6 @@ _PART_BEFORE_ASKING = 6
 _ANSWER_SECONDS = 0.5
 
 
-def count_interrupts() -> None:
-    """Have the engine see Ctrl-C, unless the program has a use of its own for it."""
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        engine.count_interrupts()
-
-
 class Lookout:
     def __init__(self, handle: CommHandle) -> None:
         self._weak_handle = weakref.ref(handle)
@@ -49,7 +41,6 @@ class Lookout:
         self._waited = self._in_replay = 0.0
         self._asked_about, self._since_asking = 0, 0.0  # the last call at that time
         self._has_failed = self._has_spoken = False
-        self._interrupted = 0
         self.broken = False
 
     @property
@@ -117,25 +108,10 @@ class Lookout:
             handle.seat.replaying = handle.replays.is_in_same_replay()
             self._in_replay = self._in_replay + passed if handle.seat.replaying else 0.0
             handle.timekeeper.tick_replay(self._in_replay)
-        if handle.in_library and handle.device >= 0:
-            self._answer_interrupt()
         if self._waits_for_nothing():
             self._awaited = None
         else:
             self._follow_wait(passed)
-
-    def _answer_interrupt(self) -> None:
-        """Python raises KeyboardInterrupt only when the main thread's call has returned."""
-        handle = self._handle
-        count_interrupts()  # the program may have put its handler back since
-        if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            return
-        blocked = handle.caller == threading.main_thread().ident and not handle.held_by_open_group
-        if blocked and handle.was_interrupted:
-            if self._interrupted == handle.begun:  # a call that is only slow has had its chance
-                handle.flag_failed(handle.begun, handle.begun)
-                handle.close(INTERRUPTED, abort=True)
-            self._interrupted = handle.begun
 
     def _waits_for_nothing(self) -> bool:
         handle = self._handle
@@ -162,11 +138,8 @@ class Lookout:
 
         gone = self._gone({seat.number for seat in laggards}, self._waited >= patience)
         if not self._asked_about:
-            if (
-                gone
-                or handle.seat.page.difference
-                or self._waited >= patience / _PART_BEFORE_ASKING
-            ):
+            is_wrong = gone or handle.seat.page.difference
+            if is_wrong or self._waited >= patience / _PART_BEFORE_ASKING:
                 self._asked_about, self._since_asking = handle.begun, 0.0
                 handle.ask_for_end()
         elif self._since_asking >= _ANSWER_SECONDS and not handle.hidden_by_capture:
@@ -238,19 +211,17 @@ class Lookout:
                 return
         for page in others:
             page.claim_stall()
-        lines = self.explanation()
-        if not lines:
-            call = in_words(handle.history(self.stuck_call())[:1])
-            unseen = set(range(handle.nranks)) - {a.rank for _, a in handle.seating.neighbours()}
-            hint = "Look for two communicators that are used in different orders, or a slow GPU"
-            if unseen := unseen - {handle.rank}:
-                hint = f"{name_ranks(unseen)} cannot be seen from this machine".capitalize()
-            lines = [
-                printable(f"this is {handle.title}{call}. No rank is seen to be behind. {hint}.")
-            ]
-        _waiting.say(
-            "\n  ".join([f"still waiting after {self._waited:.0f} s: {lines[0]}", *lines[1:]])
-        )
+        lines = "\n  ".join(self.explanation() or [self._own_account()])
+        _waiting.say(f"still waiting after {self._waited:.0f} s: {lines}")
+
+    def _own_account(self) -> str:
+        handle = self._handle
+        call = in_words(handle.history(self.stuck_call())[:1])
+        seen = {handle.rank, *(about.rank for _, about in handle.seating.neighbours())}
+        hint = "Look for two communicators that are used in different orders, or a slow GPU"
+        if unseen := set(range(handle.nranks)) - seen:
+            hint = f"{name_ranks(unseen)} cannot be seen from this machine".capitalize()
+        return printable(f"this is {handle.title}{call}. No rank is seen to be behind. {hint}.")
 
     def _is_unfinished(self) -> bool:
         """Whether something shows that the calls which were asked about are still under way."""

@@ -18,7 +18,7 @@ from nccl._errors import NCCLBaseError
 from nccl._waiting import Background, Once, say, wait_until
 from nccl.core._diagnostics import dumping
 from nccl.core._engine import engine
-from nccl.core._handle import lookout
+from nccl.core._handle import interrupts
 from nccl.core._handle.handle import CommHandle, open_handles
 from nccl.core._handle.timeouts import GRACE_AFTER_ABORT
 
@@ -39,7 +39,7 @@ def start_if_needed() -> None:
         _signal = number
         engine.catch_signal(number)
     if _backend.get().on_gpu:
-        lookout.count_interrupts()
+        interrupts.count()
     engine.newly_watched.put(None)  # wakes it
     if not _thread.claimed:
         Background(_watch).start(or_here=False)
@@ -82,11 +82,13 @@ def _look(passed: float) -> bool:
     handles = open_handles()
     for handle in handles:
         try:
+            interrupts.answer(handle)
             handle.lookout.look(passed)
         except NCCLBaseError:  # it has just been closed
             pass
         except Exception as error:  # every timeout depends on this thread
-            say(f"the watchdog can no longer follow {handle.title}: {error!r}")
+            if not handle.lookout.broken:
+                say(f"the watchdog can no longer follow {handle.title}: {error!r}")
             handle.lookout.broken = True
     return bool(handles)
 
