@@ -193,7 +193,8 @@ class Trial:
         if WRONG in output:
             return "a wrong result"
         if not self.fault:
-            return "a false alarm" if status or output else f"ok: {self.kind}, and silent"
+            alarm = status or "nccl4py: " in output or "Traceback" in output
+            return "a false alarm" if alarm else f"ok: {self.kind}, and silent"
         if self.fault == "differs":
             found = re.search(r'ranks differ on call (\d+) on "trial":((?:\n  .*)+)', output)
             alone = found and re.search(rf"rank {self.rank}: {self.odd_call.kind}", found[2])

@@ -92,6 +92,11 @@ def test_a_rank_that_has_stopped(explain):
             id="a GPU with no timeout",
         ),
         pytest.param(
+            [history(8, "queued"), history(6)],
+            "call 7 .*rank 0 waits in allreduce.*rank 1 stopped after call 6",
+            id="a GPU that has finished a broadcast without it",
+        ),
+        pytest.param(
             [history(5000, "queued", "queued"), history(6)],
             "call 7 .*rank 0 waits in a call that its history has lost; rank 1 stopped",
             id="beyond the history",

@@ -421,11 +421,26 @@ int hipStreamGetDevice(Object *stream, int *device) {
     return OK;
 }
 
+/* A copy to pageable memory waits for the null stream, and meanwhile other threads' calls on streams
+ * and events may block, as some do with CUDA. */
+static _Atomic int copying;
+static void await_copy(void) {
+    while (copying) usleep(1000);
+}
+
+int standInCopyToPageable(void) {
+    copying++;
+    int status = wait_for(find(NULL, STREAM));
+    copying--;
+    return status;
+}
+
 int hipStreamQuery(Object *stream) { return query(find(stream, STREAM)); }
 int hipStreamSynchronize(Object *stream) { return wait_for(find(stream, STREAM)); }
 
 /* Nothing but memsets is really captured: other work still happens at once. */
 int hipStreamIsCapturing(Object *stream, int *capturing) {
+    await_copy();
     if (!(stream = find(stream, STREAM))) return result(BAD_HANDLE);
     *capturing = stream->capturing;
     return OK;
@@ -436,6 +451,7 @@ int hipThreadExchangeStreamCaptureMode(int *mode) { return OK; }
 int hipDeviceSynchronize(void) { return wait_for_device(current); }
 
 int hipEventCreateWithFlags(Object **out, unsigned flags) {
+    await_copy();
     return create(out, (Object){.kind = EVENT, .flags = flags});
 }
 
@@ -449,6 +465,7 @@ int hipEventQuery(Object *event) { return query(find_event_and_stream(event)); }
 int hipEventSynchronize(Object *event) { return wait_for(find_event_and_stream(event)); }
 
 int hipEventRecord(Object *event, Object *stream) {
+    await_copy();
     if (!find(event, EVENT) || !find(stream, STREAM)) return result(BAD_HANDLE);
     if (event->device != (stream ? stream->device : current)) return result(BAD_HANDLE);
     stream = enqueue(event->recorded_on = stream);

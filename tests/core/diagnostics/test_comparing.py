@@ -192,6 +192,12 @@ def test_a_call_that_only_one_rank_drops_is_not_counted():
             with pytest.raises(nc.NcclInvalid):
                 comm.allreduce(values, values[:1], nc.SUM)
         assert_works(comm)
+        if comm.rank == 0:
+            with pytest.raises(nc.NCCLError):  # This time it is the library that refuses.
+                comm.allreduce(values, values, 99)
+        else:
+            assert wait_until(lambda: not comm._handle.seating.neighbours()[0][0].counted, 60)
+        assert_works(comm)
 
     run_ranks(2, body)
 

@@ -225,10 +225,10 @@ def array(device):
     mock_hip.controls().hipSetDevice(device)
     return mock_hip.MockArray(np.ones(3, np.float32))
 x, y = array(0), array(1)
-def reduce(x=x, op=nc.SUM):
+def reduce(x=x, op=nc.SUM, other_op=nc.SUM):
     with nc.group():
         a.allreduce(x, x, op)
-        b.allreduce(y, y, nc.SUM)
+        b.allreduce(y, y, other_op)
 reduce()
 a.timeout = b.timeout = 0.5
 """
@@ -284,8 +284,8 @@ a.timeout = b.timeout = None
 scalar = array(0)[:1]
 alive = weakref.ref(scalar)
 with mock_hip.kernels_held():
-    with a.create_pre_mul_sum(scalar) as op:
-        reduce(op=op)
+    with a.create_pre_mul_sum(scalar) as op, b.create_pre_mul_sum(1.0, nc.FLOAT32) as other_op:
+        reduce(op=op, other_op=other_op)
     del scalar
     a.history()
     assert alive() is not None

@@ -18,8 +18,8 @@ from nccl import _waiting
 from support import mock_hip, real_rccl
 comm = nc.Communicator.init(nranks, rank, unique_id, nc.NCCLConfig(comm_name="tp"))
 buffer = mock_hip.like_cupys(3) if real_rccl.selected() else mem.full(3, 1)
-def read():
-    mock_hip.controls().hipStreamSynchronize(None) if real_rccl.selected() else mem.list(buffer)
+def read():  # As `item()` does, which is harder on other threads than a wait for the stream is.
+    mock_hip.controls().standInCopyToPageable() if real_rccl.selected() else buffer.tolist()
 def reduce(op=nc.SUM): comm.allreduce(buffer, buffer, op)
 """
 CONNECT = JOIN + "assert_works(comm); read(); mock_hip.hold_kernels()\n"
@@ -70,11 +70,12 @@ def test_a_program_that_reads_its_result_says_what_it_waits_for():
 
 
 def test_an_idle_program_says_nothing_and_outlives_its_peer():
-    source = JOIN + SOON + "assert_works(comm); read()\n"
-    idle = "from nccl._waiting import wait_until\n"
-    idle += "assert wait_until(lambda: comm._handle.seat.quiet > 3, 60); comm.destroy()"
-    with rank_scripts(source + idle, source + "import os; os._exit(0)") as (survivor, _):
-        errors = survivor.communicate(timeout=60)[1]
+    source = JOIN + SOON + "reduce(); read(); input('done\\n')\n"
+    idle = "assert _waiting.wait_until(lambda: comm._handle.seat.quiet > 3, 60); comm.destroy()"
+    with rank_scripts(source + idle, source + "import os; os._exit(0)") as (survivor, leaver):
+        read_line(survivor)
+        leaver.communicate("\n", timeout=60)
+        errors = survivor.communicate("\n", timeout=60)[1]
     assert survivor.returncode == 0 and "nccl4py" not in errors, errors
 
 

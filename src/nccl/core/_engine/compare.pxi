@@ -70,8 +70,9 @@ cdef inline bint agrees(HandleBase handle, Call* call) except -1:
         entry.turn = own.turns + 1
         value = handle.digest & VALUE_MASK
         if meet(handle.rings, COLLECTIVE_SLOTS, entry.turn, value) != value:
-            handle.seat.page.post_difference(differences.in_collective(handle.seat, entry.turn))
-            return False
+            if not was_retracted(handle, entry.turn):
+                handle.seat.page.post_difference(differences.in_collective(handle.seat, entry.turn))
+                return False
         store_word(&own.turns, entry.turn)
         if is_made_of_sends(call) and not pairs_agree(handle, call):
             return False
@@ -79,6 +80,14 @@ cdef inline bint agrees(HandleBase handle, Call* call) except -1:
         if not transfer_agrees(handle, call, entry):
             return False
     return atomic_read(&handle.head.differs) == AGREEING
+
+
+cdef bint was_retracted(HandleBase handle, uint64_t turn) except -1:
+    cdef Seat seat
+    for seat in handle.seat.page.seats:
+        if seat.shared.retracted and seat.shared.turns >= turn:
+            return True
+    return False
 
 
 cdef void mix_in_counts(HandleBase handle, Call* call) noexcept:
@@ -128,6 +137,8 @@ cdef bint transfer_agrees(HandleBase handle, Call* call, Entry* entry) except -1
     if meet(pair_ring(handle, peer.seat, side, False), PAIR_SLOTS, entry.turn, digest) == digest:
         return True
     page = handle.seat.page
+    if page.seat_at(peer.seat).retracted:
+        return True
     page.post_difference(
         differences.in_transfer(handle.seat, page.seat(peer.seat), name_of(call), entry.turn)
     )
@@ -163,6 +174,8 @@ cdef bint pairs_agree(HandleBase handle, Call* call) except -1:
             ring = pair_ring(handle, peers[rank].seat, side, True)
             theirs = meet(ring, PAIR_SLOTS, handle.exchanges, count)
             if theirs != count or meet(ring, PAIR_SLOTS, handle.exchanges + 1, rest) != rest:
+                if handle.seat.page.seat_at(peers[rank].seat).retracted:
+                    continue
                 sides = [(handle.rank, count), (rank, theirs)]
                 sender, receiver = sides if side == SENDING else sides[::-1]
                 handle.seat.page.post_difference(differences.in_pair(handle.seat, sender, receiver))

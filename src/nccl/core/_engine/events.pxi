@@ -310,20 +310,39 @@ cdef int record_end(HandleBase handle) except -1:
         return 0
     end.stream, end.stream_owner, end.flags = tail.stream, tail.stream_owner, tail.flags
     end.first, end.last = last + (0 < handle.skipped_from <= last), last
-    previous = enter_device(handle.device)
+    cdef void* stream = end.lasting_stream(handle)
+    cdef int status, device = handle.device
+    cdef bint hidden = False
     try:
-        if not (hidden := would_join_capture(end.lasting_stream(handle))):
-            end.event = recorded_on(handle, end.lasting_stream(handle))
-            # An event that a capture has taken meanwhile must never be asked.
-            if not (hidden := would_join_capture(end.lasting_stream(handle))):
-                end.enlist(handle)
-        handle.hidden_by_capture = hidden
-    finally:
-        leave_device(previous)
-    return 0
+        end.event = handle.spare_events.pop()
+    except IndexError:
+        end.event = Event.__new__(Event)
+        end.event.generation = generation
+    # While another thread waits in a copy to pageable memory, any call to the runtime may block.
+    with nogil:
+        status = record_apart(&end.event.handle, stream, device, &hidden)
+    gpu_check(status, "EventRecord")
+    handle.hidden_by_capture = hidden
+    return 0 if hidden else end.enlist(handle)
 
 
-cdef bint would_join_capture(void* stream) noexcept:
+cdef int record_apart(void** event, void* stream, int device, bint* hidden) noexcept nogil:
+    """Record an event, made if need be, outside any capture. If `hidden`, it must not be asked."""
+    cdef int previous = device, status = gpu.get_device(&previous)
+    if status == 0 and previous != device:
+        status = gpu.set_device(device)
+    if status == 0 and event[0] == NULL:
+        status = gpu.create_event(event, DISABLE_TIMING)
+    hidden[0] = would_join_capture(stream)
+    if status == 0 and not hidden[0]:
+        status = gpu.record_event(event[0], stream)
+        hidden[0] = would_join_capture(stream)
+    if previous != device:
+        gpu.set_device(previous)
+    return status
+
+
+cdef bint would_join_capture(void* stream) noexcept nogil:
     """`is_capturing`, also for the null stream, which gives an error if a blocking one is."""
     cdef int capture = 0
     if gpu.ask_capture != NULL and gpu.ask_capture(stream, &capture):

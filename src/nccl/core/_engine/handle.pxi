@@ -181,8 +181,12 @@ cdef class HandleBase:
         self.own.on_gpu = self.device >= 0
 
     cpdef stop_counting(self):
-        """The library may get calls that we do not see, or may lack some that we have counted."""
+        """From now on the library may get calls that we do not see."""
         self.own.uncounted = True
+
+    def retract(self):
+        """The library has refused our last calls. The program may go on to make others."""
+        self.own.uncounted = self.own.retracted = True
 
     @property
     def has_all_ranks_on_page(self):
@@ -381,12 +385,13 @@ cdef class HandleBase:
         swap_if(&self.watched, 1, 0)
         if self.timed:
             self.events_left, self.timed_from = EVENTS_IN_A_TICK, 0
-        owing = self.pending_work or self.in_library or self.has_skipped_events or self.wants_end
+        owing = self.pending_work or self.in_library or self.first_without_event or self.wants_end
         return bool(owing) and not self.closed and swap_if(&self.watched, 0, 1)
 
     @property
-    def has_skipped_events(self):
-        return 0 < self.skipped_from <= self.own.launched
+    def first_without_event(self):
+        """The first of the latest timed calls, if no event follows those yet; or 0."""
+        return self.skipped_from if self.skipped_from <= self.own.launched else 0
 
     def ask_for_end(self):
         """Have the watchdog find out when the calls so far have finished."""

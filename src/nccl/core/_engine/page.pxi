@@ -66,6 +66,7 @@ ctypedef struct SharedSeat:
     double quiet_since
     int fate
     bint on_gpu, uncounted, replaying
+    bint retracted  # its last digests are of calls that the library never ran
     char about[ABOUT_BYTES]
     Entry history[HISTORY]
 

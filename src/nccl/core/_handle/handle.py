@@ -385,7 +385,7 @@ class CommHandle(SeatedHandle):
         with suppress(IndexError):
             work = self.pending_work[0]
             return work.skipped_from or work.first
-        return self.returned + 1
+        return (not self.in_library and self.first_without_event) or self.returned + 1
 
     # Its errors.
 
@@ -453,7 +453,7 @@ class CommHandle(SeatedHandle):
         with suppress(NcclInvalid, NCCLError):
             status = None if in_blocking_call else self.status()
         if status == Result.Success and not isinstance(error, RanksDiffer):
-            self.stop_counting()  # the program may make the calls again, and its peers only once
+            self.retract()
         if shared and self.device < 0 and not culprit and status == Result.Success:
             return None  # its own calls were done
         first = culprit.sequence if culprit else first

@@ -79,13 +79,12 @@ class Lookout:
     def stuck_call(self) -> int:
         """The number of the call to blame for a wait."""
         handle = self._handle
-        oldest = handle.oldest_unfinished
         with suppress(IndexError):
-            work = handle.pending_work[0]
+            last = handle.pending_work[0].last if handle.pending_work else handle.begun
             call = handle.seating.first_call_without(handle.seating.laggards()[0])
-            if call and handle.finished < call.sequence <= work.last:
+            if call and handle.finished < call.sequence <= last:
                 return call.sequence
-        return oldest
+        return handle.oldest_unfinished
 
     def explanation(self) -> list[str]:
         handle, link = self._handle, self._needed_link()
@@ -100,7 +99,7 @@ class Lookout:
         if self.broken or not handle.identified or handle.state >= State.ABORTING:
             return
         handle.seat.page.note_time()
-        if handle.has_skipped_events:
+        if handle.first_without_event:
             handle.ask_for_end()
         if not handle.closed:
             self.tell_other_machines()

@@ -302,10 +302,10 @@ class Timekeeper:
         if not handle.keep_watching():
             self._oldest = 0
             return False
-        if handle.has_skipped_events and handle.begun == self._begun:
+        if handle.first_without_event and handle.begun == self._begun:
             handle.wants_end = True  # the burst is over, and its last calls have no event
         self._begun = handle.begun
-        unknown = handle.hidden_by_capture and handle.pending_work
+        unknown = handle.hidden_by_capture and (handle.pending_work or not handle.in_library)
         untimed = handle.begun == self._untimed
         paused = handle.held_by_open_group or self.reported or unknown or untimed
         same_call = handle.oldest_unfinished == self._oldest
@@ -330,12 +330,17 @@ class Timekeeper:
 
     def _is_late(self, seconds: float) -> bool:
         handle = self._handle
-        if self._waited < seconds or not (handle.pending_work or handle.in_library):
+        if self._waited < seconds:
             return False
-        with suppress(IndexError):
-            if handle.pending_work[0].skipped_from and self._waited < LONGEST_RUN * seconds:
-                # One event stands for several calls, each of which may have been in time.
-                return any(seat.quiet >= seconds for seat in handle.seating.laggards())
+        try:
+            is_run = bool(handle.pending_work[0].skipped_from)
+        except IndexError:
+            if handle.in_library or not handle.first_without_event:
+                return handle.in_library
+            is_run = True  # whose event the runtime does not let us record just now
+        if is_run and self._waited < LONGEST_RUN * seconds:
+            # Each of its calls may have been in time, unless a rank has yet to make one.
+            return any(seat.quiet >= seconds for seat in handle.seating.laggards())
         return True
 
     def _time_out(self, seconds: float, awaited: str, replay: bool = False) -> None:

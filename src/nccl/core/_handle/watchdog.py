@@ -30,6 +30,7 @@ _LONGEST_TICK = 1.0  # a process that was stopped has not been waiting
 _thread = Once()
 _signal: int | None = None
 _answering = False
+_recording: set[CommHandle] = set()
 
 
 def start_if_needed() -> None:
@@ -61,6 +62,7 @@ def _watch() -> None:
                 # Polling can block behind the very kernel that is stuck, so this thread does not.
                 poller = Background(functools.partial(_poll_events, list(watched)))
                 poller.start()
+            _record_ends(watched)
             time.sleep(_TICK)
             passed = min(time.monotonic() - before, _LONGEST_TICK)
             watched = {handle for handle in watched if handle.timekeeper.tick(passed)}
@@ -96,13 +98,25 @@ def _look(passed: float) -> bool:
 def _poll_events(handles: list[CommHandle]) -> None:
     for handle in handles:
         _backend.get().select(handle.device)
-        if handle.wants_end:
-            with suppress(NCCLBaseError):
-                handle.holding(lambda _, handle=handle: handle.record_end())
-            handle.wants_end = False
         if released := handle.poll_events():
             # An array's finalizer may free GPU memory, which waits for every kernel.
             Background(functools.partial(_let_go, handle.device, released)).start()
+
+
+def _record_ends(handles: set[CommHandle]) -> None:
+    for handle in handles:
+        if handle.wants_end and handle not in _recording:
+            _recording.add(handle)
+            Background(functools.partial(_record_end, handle)).start(or_here=False)
+
+
+def _record_end(handle: CommHandle) -> None:
+    """On a thread of its own: this can block for as long as the program waits for a copy."""
+    try:
+        handle.holding(lambda _: handle.record_end())
+    finally:
+        handle.wants_end = False
+        _recording.discard(handle)
 
 
 def _let_go(device: int, objects: list[object]) -> None:
@@ -137,6 +151,7 @@ def _reset_in_child() -> None:
         engine.release_signal(_signal, deliver=False)
         engine.signal_was_caught()  # that was the parent's
     _thread, _signal, _answering = Once(), None, False
+    _recording.clear()
 
 
 os.register_at_fork(after_in_child=_reset_in_child)

@@ -77,6 +77,14 @@ def collective_wait(communicator: Communicator) -> Wait | None:
     ]
     # Some calls let a rank run ahead, so that it is held up only in a later one.
     waiting = waiting or [(each, each.held_in) for each in members if each.held_in]
+    waiting = waiting or [
+        (each, each.last)
+        for each in members
+        if each.begun > number > 0
+        and each.last
+        and each.last.progress == "queued"
+        and not each.fate
+    ]
     absent = [each for each in members if each.begun < number]
     return Wait(communicator, number, waiting, absent, without_dump) if waiting else None
 
