@@ -7,7 +7,6 @@ The library does not say which rank died: a real job hears that from its schedul
 """
 
 import os
-from contextlib import suppress
 
 import torch
 
@@ -16,11 +15,8 @@ import nccl.core as nccl
 comm = nccl.Communicator.from_env(call_timeout=60)
 if comm.nranks < 2:
     raise SystemExit("one rank has to survive: start two or more")
-with suppress(nccl.NCCLError):  # A rank that is still finishing this may already hear of the death.
-    comm.barrier()
-before = comm.nranks
-
-dead = comm.nranks - 1
+before, dead = comm.nranks, comm.nranks - 1
+comm.gather_object("ready", root=dead)  # So no call is under way when that rank dies.
 if comm.rank == dead:
     os._exit(0)  # With no clean-up. Any other status would make the launcher end the job.
 

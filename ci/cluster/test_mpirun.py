@@ -50,13 +50,12 @@ def test_a_crash_ends_the_job(one_node, mpirun):
     assert "ZeroDivisionError" in one_node.run(f"{mpirun} -np 2 python -c '{source}'", False)
 
 
-@pytest.mark.parametrize(
-    ("mpirun", "finding"),
-    [("mpirun.mpich", "rank 1 left no dump"), ("mpirun.openmpi", "rank 1 stopped after call 2")],
-)
-def test_the_recipe_for_hangs(one_node, mpirun, finding):
+@pytest.mark.parametrize("mpirun", ["mpirun.mpich", "mpirun.openmpi"])
+def test_the_recipe_for_hangs(one_node, mpirun):
+    """MPICH ends a job by SIGKILL, so there the late rank is placed by its neighbour's dump."""
     (recipe,) = (block for block in BLOCKS if "srun" in block and "train.py" in block)
-    assert finding in one_node.run(re.sub("srun .* python", f"{mpirun} -np 2 python", recipe))
+    output = one_node.run(re.sub("srun .* python", f"{mpirun} -np 2 python", recipe))
+    assert "rank 1 stopped after call 2" in output
 
 
 def test_a_variable_that_reaches_only_some_ranks_is_named(one_node):
