@@ -146,7 +146,8 @@ def with_safeguards(name: str, frameworks: Frameworks) -> list[Contender]:
     timed, checked = made("NCCL4PY_TIMEOUT", "600"), made("NCCL4PY_CHECK", "1")
     data = next(iter(frameworks.buffers.values()))[0]
     forms = [("call", "timeout", timed, data), ("slow call", "NCCL4PY_CHECK", checked, data)]
-    forms += [("slow call", "timeout, NumPy", timed, np.zeros(COUNT, "f4"))] * frameworks.gpu
+    if frameworks.streams:  # It is a real GPU.
+        forms.append(("slow call", "timeout, NumPy", timed, np.zeros(COUNT, "f4")))
     call = "comm.allreduce(x, x, SUM)"
     found = [
         Contender(case, f"{name}, {label}", repeated(call, comm=comm, x=x, SUM=nccl.SUM))
