@@ -23,6 +23,8 @@ def main(args: argparse.Namespace) -> int:
     for descriptor in _pages.of_this_user():
         try:
             entries += _ranks_on(descriptor)
+        except OSError:  # it is still being made
+            pass
         except ValueError:
             unreadable += 1
         finally:

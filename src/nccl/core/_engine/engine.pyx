@@ -17,6 +17,7 @@ from nccl.bindings._internal.native cimport atomic_add, atomic_read
 from nccl import _pages, _runtime, _version, bindings
 from nccl._errors import FunctionNotFoundError, NcclInvalid, WrongType
 from nccl._integers import rank_or_raise
+from nccl._waiting import wait_until
 from nccl.bindings._internal import symbols
 from nccl.core import cuda
 from nccl.core._engine import (

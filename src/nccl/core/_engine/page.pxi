@@ -174,8 +174,11 @@ cdef class Page:
     @property
     def difference(self):
         """How the ranks' calls have been found to differ, or None."""
+        if atomic_read(&self.head.differs) == POSTING:
+            wait_until(lambda: atomic_read(&self.head.differs) == POSTED, 1)
+            swap_if(&self.head.differs, POSTING, POSTED)  # its writer may have been killed
         if atomic_read(&self.head.differs) == POSTED:
-            return text_in(self.head.difference, DIFFERENCE_BYTES)
+            return text_in(self.head.difference, DIFFERENCE_BYTES) or "the ranks differ on a call."
 
     def post_difference(self, str text):
         """Fail the communicator for all who share the page. The first text stands."""
