@@ -8,6 +8,8 @@ With no GPU the host backend serves, on NumPy arrays and CPU tensors.
 import argparse
 import atexit
 import ctypes
+import importlib.machinery
+import importlib.util
 import json
 import os
 import random
@@ -75,6 +77,13 @@ def one_round(contenders: list[Contender], frameworks: Frameworks) -> list[tuple
 
 def serve(name: str, with_torch: bool) -> None:
     """Run a round for each line of input. Another package of our name needs a process."""
+    # Further down the path, our regular package would win over NVIDIA's namespace package.
+    folder = os.environ["PYTHONPATH"].split(os.pathsep)[0]
+    spec = importlib.machinery.PathFinder.find_spec("nccl", [folder])
+    if spec is None:
+        raise SystemExit(f"{folder} has no package called nccl")
+    sys.modules["nccl"] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
     import nccl.core as nccl
 
     frameworks = Frameworks(name == UPSTREAM or nccl.backend() != "host", with_torch)
@@ -86,11 +95,9 @@ def serve(name: str, with_torch: bool) -> None:
 
 
 def start_server(name: str, folder: str | Path) -> subprocess.Popen[str]:
-    # Our own folder must go: a regular package would win over NVIDIA's namespace package.
-    rest = [entry for entry in sys.path if entry and not Path(entry, "nccl", "core").exists()]
     return subprocess.Popen(
         [sys.executable, "-S", __file__, "--serve", name, *sys.argv[1:]],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *rest])},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
