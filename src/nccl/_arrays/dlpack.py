@@ -60,3 +60,11 @@ def stream_argument(device_type: int, handle: int | None) -> dict[str, int]:
     if device_type == ROCM:
         return {"stream": _runtime.hip_stream(handle)}
     return {"stream": handle or _CUDA_NULL_STREAM}
+
+
+def check_export(
+    what: str, device: tuple[int, int], dl_device: tuple[int, int] | None, copy: bool | None
+) -> None:
+    """For our own `__dlpack__` methods, which share `what` on its `device` and do nothing else."""
+    if copy or (dl_device is not None and tuple(dl_device) != device):
+        raise BufferError(f"{what} can be shared where it is, but not copied or moved")

@@ -157,8 +157,7 @@ class Exchange:
         handle = self._handle
         if not handle.all_ours or handle.has_all_ranks_on_page:
             return False
-        counted, digest = handle.seat.counted, handle.digest
-        balance = (handle.unmatched, handle.balance) if counted else differences.UNKNOWN_BALANCE
+        counted, digest, balance = handle.seat.counted, handle.digest, handle.part_in_balance()
         staged = stage(handle, "objects", _STANDING.size)
         self._wait()
         staged.write(0, _STANDING.pack(not counted, digest, *balance))

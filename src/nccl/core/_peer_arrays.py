@@ -111,8 +111,7 @@ class FlatArray:
     ) -> object:
         # Only the program knows what work writes to a window, so `stream` is ordered after none.
         device = self.__dlpack_device__()
-        if copy or (dl_device is not None and tuple(dl_device) != device):
-            raise BufferError("a window can be shared where it is, but not copied or moved")
+        dlpack.check_export("a window", device, dl_device, copy)
         versioned = max_version is not None and max_version[0] >= 1
         code, bits, _ = self._dtype
         return export_dlpack(self._lease, self._ptr, self._nbytes, *device, versioned, code, bits)

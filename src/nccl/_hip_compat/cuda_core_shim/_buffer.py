@@ -230,8 +230,7 @@ class Buffer:
     ) -> object:
         # A Buffer does not know what work uses it, so there is nothing to order `stream` after.
         device = self.__dlpack_device__()
-        if copy or (dl_device is not None and tuple(dl_device) != device):
-            raise BufferError("a Buffer can be shared where it is, but not copied or moved")
+        dlpack.check_export("a Buffer", device, dl_device, copy)
         with self._lock:
             export = _Export(self._open())
         versioned = max_version is not None and max_version[0] >= 1

@@ -197,9 +197,9 @@ def _beat_of(handle: SeatedHandle, last: bool) -> Beat:
     seat, turns = handle.seat, handle.seat.turns
     calls = list(differences.collectives_of(seat, _CALLS_TOLD).items())
     digest = seat.page.digest_at(turns) if seat.counted else None
-    balance = (handle.unmatched, handle.balance) if seat.counted else differences.UNKNOWN_BALANCE
+    balance = handle.part_in_balance() if last else None
     about = handle.seating.about
-    return Beat(about, os.uname().nodename, turns, digest, calls, balance if last else None)
+    return Beat(about, os.uname().nodename, turns, digest, calls, balance)
 
 
 def _compare(own: Seat, beats: list[Beat]) -> str | None:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from nccl import _dumps
 from nccl.core._diagnostics.explain import findings, reading
 from nccl.core._diagnostics.seating import Fate, Seating
+from nccl.core._engine.differences import UNKNOWN_BALANCE
 from nccl.core._engine.engine import HandleBase, Seat
 from nccl.core._engine.records import About, CallRecord, partial_record
 from nccl.core._engine.states import State
@@ -22,6 +23,10 @@ class SeatedHandle(HandleBase):
     """A handle as the diagnostics know it."""
 
     seating: Seating
+
+    def part_in_balance(self) -> tuple[int, int]:
+        """What this rank gives to `differences.is_balanced`."""
+        return (self.unmatched, self.balance) if self.seat.counted else UNKNOWN_BALANCE
 
 
 handles: weakref.WeakSet[SeatedHandle] = weakref.WeakSet()
