@@ -54,8 +54,9 @@ RATIOS = [
     ("nccl.bindings", "C loop"),
     ("an empty binding", "C loop"),
     *(
-        (f"{OURS}, {kind}, null stream", f"{PREVIOUS}, {kind}, null stream")
+        (f"{OURS}, {kind}{stream}", f"{PREVIOUS}, {kind}{stream}")
         for kind in ("torch", "CuPy", "NumPy")
+        for stream in (", null stream", "")
     ),
 ]
 Results = dict[str, dict[str, float]]
@@ -172,10 +173,10 @@ def report(results: Results, unit: str) -> None:
         for caller, cost in sorted(costs.items(), key=lambda item: item[1]):
             print(f"{caller:<50}{cost:>14.3f}{cost / min(costs.values()):>10.2f}")
     print()
-    calls = results["call"]
-    for slower, faster in RATIOS:
-        if slower in calls and faster in calls:
-            print(f"{calls[slower] / calls[faster]:6.2f}  ({slower}) / ({faster})")
+    for case, costs in results.items():
+        for slower, faster in RATIOS:
+            if slower in costs and faster in costs:
+                print(f"{costs[slower] / costs[faster]:6.2f}  {case}: ({slower}) / ({faster})")
 
 
 def plot(calls: dict[str, float], file: str) -> None:

@@ -38,9 +38,12 @@ cdef inline int reduce_to(
     begin(&call, ALL_REDUCE if root == NONE else REDUCE, root)
     received = sent = readable(handle, sendbuf, &s, "sendbuf", stream)
     if root == NONE or root == handle.rank:
-        received = receiver(handle, recvbuf, &r, sendbuf, &s, sent, stream)
-        elementwise(&s, &r, "recvbuf")
-        writes(&call, &r)
+        if recvbuf is sendbuf and not s.readonly:  # the commonest call has nothing to compare
+            writes(&call, &s)
+        else:
+            received = receiver(handle, recvbuf, &r, sendbuf, &s, sent, stream)
+            elementwise(&s, &r, "recvbuf")
+            writes(&call, &r)
     reads(&call, &s)
     as_reduction(handle, &call, &s, s.count, op)
     return submit(handle, &call, sent, received, stream, config)
