@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -136,10 +137,47 @@ def test_a_tracer_that_would_drop_the_call_is_refused(comm):
 
     with refused("torch.jit.trace cannot record allreduce"):
         torch.jit.trace(step, TORCH.zeros(2))
-    with refused("make_fx cannot record allreduce"):
+    for pre_dispatch in (False, True):
+        with refused("make_fx cannot record allreduce"):
+            make_fx(step, pre_dispatch=pre_dispatch)(TORCH.zeros(2))
+    with torch.inference_mode(), refused("make_fx cannot record allreduce"):
         make_fx(step)(TORCH.zeros(2))
     with FlopCounterMode(display=False):  # A mode that only watches.
         assert step(TORCH.zeros(2)).tolist() == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_tracer_is_seen_in_any_thread(comm):
+    def step(x):
+        comm.allreduce(x, x, nc.SUM)
+        return x
+
+    step(TORCH.zeros(2))
+    with ThreadPoolExecutor(1) as thread, refused("torch.jit.trace cannot record allreduce"):
+        thread.submit(torch.jit.trace, step, TORCH.zeros(2)).result()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("kind", WRITES)
+def test_a_tangent_is_not_dropped_in_silence(comm, kind):
+    from torch.autograd import forward_ad
+
+    class Call(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            WRITES[kind](comm, x, out := torch.empty_like(x))
+            return out
+
+        jvp = forward
+
+    with forward_ad.dual_level():
+        x, out = forward_ad.make_dual(TORCH.full(2, 3), TORCH.full(2, 5)), TORCH.zeros(2)
+        with refused(f"sendbuf has a forward-mode tangent, which {kind} would drop"):
+            WRITES[kind](comm, x, out)
+        WRITES[kind](comm, x.detach(), out)
+        assert out.tolist() == [3, 3]
+        assert not out.requires_grad
+        assert forward_ad.unpack_dual(Call.apply(x)).tangent.tolist() == [5, 5]
 
 
 @pytest.mark.slow
@@ -150,7 +188,7 @@ def test_all_this_holds_without_torchs_cpp_functions():
         from nccl.core._engine import frameworks
         from support.arrays import TORCH
 
-        frameworks.torch_function = lambda symbol: 0
+        frameworks.torch_symbol = lambda symbol: 0
         with nc.Communicator.init(1, 0, nc.get_unique_id()) as comm:
             x, out = TORCH.zeros(2).requires_grad_(), TORCH.zeros(2)
             version = out._version

@@ -117,7 +117,7 @@ def test_a_tensor_is_judged_alike_with_or_without_torchs_c_interface(exported):
         by_attributes, slow = frameworks.describe_tensor, []
         frameworks.describe_tensor = lambda *given: slow.append(1) or by_attributes(*given)
         if not {exported}:
-            frameworks.torch_function = lambda symbol: 0
+            frameworks.torch_symbol = lambda symbol: 0
         def describe(tensor):
             found = engine.Described(None, tensor, "x")
             return found.ptr - x.data_ptr(), found.count, found.nbytes

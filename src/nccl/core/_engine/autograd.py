@@ -13,7 +13,9 @@ _GUARDED = "_nccl4py_guarded"
 
 def refuse_tracing(kind: str) -> None:
     torch = sys.modules["torch"]
-    by_make_fx = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    proxy = torch._C._TorchDispatchModeKey.PROXY
+    modes = torch._C._get_dispatch_mode(proxy), torch._ops._get_dispatch_mode_pre_dispatch(proxy)
+    by_make_fx = modes != (None, None)
     if by_make_fx or torch.jit.is_tracing():
         raise NcclInvalid(
             f"{'make_fx' if by_make_fx else 'torch.jit.trace'} cannot record {kind}, so the traced "
@@ -29,7 +31,13 @@ def note_write(tensor: Any) -> None:
 
 def guard_result(result: Any, source: Any, name: str, kind: str) -> None:
     """Make a backward pass through `result` raise, since no gradient would reach `source`."""
-    if not sys.modules["torch"].is_grad_enabled():
+    torch = sys.modules["torch"]
+    if torch.autograd.forward_ad.unpack_dual(source).tangent is not None:
+        raise NcclInvalid(
+            f"{name} has a forward-mode tangent, which {kind} would drop. If it should, pass "
+            f"{name}.detach(). Otherwise make the call inside a torch.autograd.Function with a jvp."
+        )
+    if not (source.requires_grad and torch.is_grad_enabled()):
         return
     base = result if result._base is None else result._base
     if result.requires_grad:

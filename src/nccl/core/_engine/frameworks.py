@@ -192,10 +192,26 @@ def handle_attribute(stream: object) -> str | None:
     return attribute if attribute and hasattr(stream, attribute) else None
 
 
-def torch_function(symbol: str) -> int:
-    """The address of a function that torch's libraries export, or 0."""
+def torch_symbol(symbol: str) -> int:
+    """The address of a symbol that torch's libraries export, or 0."""
     function: Any = getattr(ctypes.CDLL(sys.modules["torch"]._C.__file__), symbol, None)
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def dispatch_keys() -> int:
+    """The address of the word that says how this thread's dispatch keys differ from the default."""
+    return torch_symbol("_ZN3c104impl26raw_local_dispatch_key_setE")
+
+
+def tracers_keys() -> int:
+    """The bits of that word that a tracer may set: all but inference mode's. 0 if it is absent."""
+    if not (address := dispatch_keys()):
+        return 0
+    keys, bits = ctypes.c_uint64.from_address(address), 2**64 - 1
+    for mode in (False, True):
+        with sys.modules["torch"].inference_mode(mode):
+            bits ^= keys.value
+    return bits
 
 
 def tensor_offset(tensor: Any) -> int:
@@ -214,7 +230,7 @@ def torch_stream_getters() -> tuple[Callable[[int], int], int]:
         return lambda device: 0, 0
     # From torch's stable C interface. Its DLPack table has such a function too, but some ROCm
     # builds answer that one with the null stream.
-    address = torch_function("aoti_torch_get_current_cuda_stream")
+    address = torch_symbol("aoti_torch_get_current_cuda_stream")
     raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
     return raw or (lambda device: torch.cuda.current_stream(device).cuda_stream), address
 
@@ -227,7 +243,7 @@ def torch_record_stream() -> int:
     cuda = sys.modules["torch"].cuda
     if cuda.get_allocator_backend() != "native":
         return 0
-    return torch_function("_ZN2at6native18record_stream_cudaERNS_6TensorEN3c106StreamE")
+    return torch_symbol("_ZN2at6native18record_stream_cudaERNS_6TensorEN3c106StreamE")
 
 
 def record_stream(tensor: Any, device: int, handle: int) -> None:

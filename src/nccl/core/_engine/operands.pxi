@@ -5,15 +5,15 @@ cdef extern from *:
     """
     /* c10::Stream. torch takes an id that is none of its own for the stream's handle. */
     typedef struct { int8_t device_type, device; int64_t id; } TorchStream;
+    static __thread uint64_t* dispatch_keys;
     """
+    uint64_t* dispatch_keys  # see `frameworks.dispatch_keys`
     ctypedef struct TorchStream:
         int device_type, device
         int64_t id
 
 ctypedef struct TorchHooks:
-    void** (*tracing_state)() noexcept nogil
-    unsigned char (*in_dispatch_mode)() noexcept nogil  # C++ returns a bool
-    unsigned char (*requires_grad)(void* implementation) noexcept nogil
+    unsigned char (*requires_grad)(void* implementation) noexcept nogil  # C++ returns a bool
     void** (*version_counter)(void* tensor) noexcept nogil
     void (*bump_version)(void* tensor) noexcept nogil
     void (*record_stream)(void* tensor, TorchStream stream) noexcept nogil
@@ -27,46 +27,53 @@ cdef enum:
 # Each is NULL if this torch lacks it, and then the Python one serves.
 cdef TorchHooks hooks
 cdef bint sought_record_stream = False
+cdef uint64_t tracers_keys = 0  # the dispatch keys that may be a tracer's; 0 if they cannot be read
+cdef dict forward_ad  # the names in torch.autograd.forward_ad
 
 
 cdef int learn_autograd() except -1:
-    find = frameworks.torch_function
-    bind(&hooks.tracing_state, find("_ZN5torch3jit6tracer15getTracingStateEv"))
-    bind(&hooks.in_dispatch_mode, find("_ZN3c104impl21dispatch_mode_enabledEv"))
+    global tracers_keys
+    find = frameworks.torch_symbol
+    tracers_keys = frameworks.tracers_keys()
     bind(&hooks.requires_grad, find("_ZNK3c1010TensorImpl13requires_gradEv"))
     bind(&hooks.version_counter, find("_ZN5torch8autograd4impl15version_counterERKN2at6TensorE"))
     bind(&hooks.bump_version, find("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"))
     return 0
 
 
-cdef inline bint may_be_tracing() noexcept:
-    if hooks.tracing_state == NULL or hooks.in_dispatch_mode == NULL:
+cdef inline bint may_be_tracing() except -1:
+    global dispatch_keys
+    if not tracers_keys:
         return True
-    return hooks.tracing_state()[0] != NULL or hooks.in_dispatch_mode()
+    if dispatch_keys == NULL:
+        dispatch_keys = <uint64_t*><size_t>frameworks.dispatch_keys()
+    return dispatch_keys[0] & tracers_keys != 0
 
 
 cdef inline bint is_tensor(View* view) noexcept:
     return view != NULL and view.framework == TORCH
 
 
-cdef inline bint needs_grad(View* view) except -1:
+cdef inline bint may_have_derivative(View* view) except -1:
     if not is_tensor(view):
         return False
+    if forward_ad.get("_current_level") != -1:  # inside dual_level()
+        return True
     if hooks.requires_grad == NULL:
         return (<object>view.owner).requires_grad
     return hooks.requires_grad((<void**>tensor_handle(view.owner))[0])
 
 
 cdef inline int tell_autograd(Call* call) except -1:
-    """Refuse a call that a trace would leave out, and a backward pass that would leave it out."""
+    """Refuse a call that a trace would leave out, and a derivative that would leave it out."""
     if not (is_tensor(call.source) or is_tensor(call.target)):
         return 0
     if may_be_tracing():
         autograd.refuse_tracing(name_of(call))
     if is_tensor(call.target):
-        if not call.in_place and needs_grad(call.source):
+        if not call.in_place and may_have_derivative(call.source):
             guard_result(call, call.source, "sendbuf")
-        if needs_grad(call.constant):
+        if may_have_derivative(call.constant):
             guard_result(call, call.constant, "bias")
     return 0
 

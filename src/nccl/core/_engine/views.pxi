@@ -263,14 +263,15 @@ cdef int learn_readers() except -1:
 
 
 cdef int bind_reader(void* reader, str symbol) except -1:
-    if not (address := frameworks.torch_function(symbol)):
+    if not (address := frameworks.torch_symbol(symbol)):
         raise LookupError(symbol)
     bind(reader, address)
     return 0
 
 
 cdef int learn_torch(torch, tensor) except -1:
-    global tensor_type, parameter_type, tensor_offset
+    global tensor_type, parameter_type, tensor_offset, forward_ad
+    forward_ad = vars(torch.autograd.forward_ad)
     if tensor_offset := frameworks.tensor_offset(tensor):
         learn_readers()
     parameter_type = torch.nn.Parameter
