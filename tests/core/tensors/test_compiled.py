@@ -217,7 +217,8 @@ def test_other_tracers_record_the_call():
         def step(x):
             return nc.torch.allreduce(comm, x)
 
-        for traced in torch.jit.trace(step, values(5)), make_fx(step)(values(5)), torch.vmap(step):
+        graphs = [make_fx(step, pre_dispatch=early)(values(5)) for early in (False, True)]
+        for traced in *graphs, torch.jit.trace(step, values(5)), torch.vmap(step):
             assert_close(traced(values(comm.rank)), values(0) + values(1))
 
     run_ranks(2, body, processes=True)

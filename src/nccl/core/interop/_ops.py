@@ -136,6 +136,7 @@ def _is_plain(x: Any) -> bool:
         or type(x) is not torch.Tensor
         or x.is_meta
         or torch._C._len_torch_dispatch_stack()
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
         or torch._C._has_torch_function_unary(x)
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
