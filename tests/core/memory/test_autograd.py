@@ -10,6 +10,7 @@ import pytest
 import nccl.core as nc
 from support.arrays import TORCH
 from support.checks import refused
+from support.ranks import run_ranks
 from support.scripts import run_script
 
 torch = pytest.importorskip("torch")
@@ -75,6 +76,46 @@ def test_backward_through_a_result_that_overwrote_another_activation_raises(comm
     comm.allreduce(2 * weight(), other, nc.SUM)
     with refused("no gradient"):
         other.sum().backward()
+
+
+@pytest.mark.parametrize("name", [*WRITES, "sendrecv"])
+def test_a_gradient_does_not_go_on_to_values_that_were_overwritten(comm, name):
+    call = WRITES.get(name, lambda comm, x, out: comm.sendrecv(x, 0, out, 0))
+
+    def gradient(receive):
+        w = TORCH.full(3, 1).requires_grad_()
+        receive((activation := 2 * w)[1:])
+        assert activation.tolist() == [2, 7, 7]
+        activation.sum().backward()
+        return w.grad.tolist()
+
+    def by_copy(halo):
+        call(comm, TORCH.full(2, 7), received := TORCH.zeros(2))
+        halo.copy_(received)
+
+    with refused(r"activation that \w+ overwrote", r"recvbuf.detach\(\)", r"copy_\(\)"):
+        gradient(lambda halo: call(comm, TORCH.full(2, 7), halo))
+    assert gradient(lambda halo: call(comm, TORCH.full(2, 7), halo.detach())) == [2, 2, 2]
+    assert gradient(by_copy) == [2, 0, 0]
+
+
+@pytest.mark.parametrize("form", ["leaf", "view", "copy"])
+def test_a_pipeline_stage_collects_the_gradient_of_what_it_received(comm, form):
+    leaf = weight()
+    received = {"leaf": leaf, "view": leaf[:], "copy": leaf.double().float().clone()}[form]
+    comm.sendrecv(TORCH.full(2, 7), 0, received, 0)
+    received.square().sum().backward()
+    assert leaf.grad.tolist() == [14, 14]
+
+
+def test_an_activation_is_broadcast_in_place_also_where_sendbuf_is_none():
+    def body(comm):
+        activation = 2 * (w := weight())
+        comm.broadcast(None if comm.rank else activation, activation, 0)
+        activation.sum().backward()
+        assert w.grad.tolist() == [2, 2]
+
+    run_ranks(2, body, processes=True)
 
 
 @pytest.mark.needs("allreduce_with_bias")
@@ -155,6 +196,8 @@ def test_a_tracer_is_seen_in_any_thread(comm):
     step(TORCH.zeros(2))
     with ThreadPoolExecutor(1) as thread, refused("torch.jit.trace cannot record allreduce"):
         thread.submit(torch.jit.trace, step, TORCH.zeros(2)).result()
+    with refused("torch.jit.trace cannot record a submitted call"):
+        torch.jit.trace(lambda x: comm.submit(comm.allreduce, x, x, nc.SUM), TORCH.zeros(2))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

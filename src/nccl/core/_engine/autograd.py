@@ -29,24 +29,21 @@ def note_write(tensor: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
-def guard_result(result: Any, source: Any, name: str, kind: str) -> None:
-    """Make a backward pass through `result` raise, since no gradient would reach `source`."""
-    torch = sys.modules["torch"]
-    if torch.autograd.forward_ad.unpack_dual(source).tangent is not None:
+def refuse_tangent(source: Any, name: str, kind: str) -> None:
+    if sys.modules["torch"].autograd.forward_ad.unpack_dual(source).tangent is not None:
         raise NcclInvalid(
             f"{name} has a forward-mode tangent, which {kind} would drop. If it should, pass "
             f"{name}.detach(). Otherwise make the call inside a torch.autograd.Function with a jvp."
         )
-    if not (source.requires_grad and torch.is_grad_enabled()):
+
+
+def guard_result(result: Any, source: Any, name: str, kind: str) -> None:
+    """Make a backward pass through `result` raise, since no gradient would reach `source`."""
+    if not sys.modules["torch"].is_grad_enabled():
         return
-    base = result if result._base is None else result._base
-    if result.requires_grad:
-        if base.is_leaf or result.is_leaf:  # the program collects its gradient there
-            return
-        # Guarding a buffer at each use would keep the graphs of all earlier steps alive.
-        if getattr(base, _GUARDED, False) or _is_clone(result, source):
-            return
-    _guard().apply(
+    if result.requires_grad and (not _is_activation(result) or _is_clone(result, source)):
+        return
+    _guard(
         result,
         source,
         f"backward() has reached the result of {kind}, through which no gradient flows to {name}. "
@@ -54,7 +51,39 @@ def guard_result(result: Any, source: Any, name: str, kind: str) -> None:
         "torch.autograd.Function; or, for an allreduce whose gradient is to pass through "
         "unchanged, reduce a clone() in place.",
     )
-    setattr(base, _GUARDED, True)
+
+
+def guard_overwritten(result: Any, kind: str) -> None:
+    """Make a backward pass through `result` raise, since it would go on to the values replaced."""
+    if not (sys.modules["torch"].is_grad_enabled() and _is_activation(result)):
+        return
+    node = _base(result).grad_fn
+    while node.name() in ("CloneBackward0", "ToCopyBackward0"):
+        node = node.next_functions[0][0]
+    if hasattr(node, "variable"):  # a copy of a leaf, where the program collects the gradient
+        return
+    _guard(
+        result,
+        None,
+        f"backward() has reached an activation that {kind} overwrote, and would give the gradient "
+        "to the values that were replaced. If it should, pass recvbuf.detach(). Otherwise receive "
+        "into a new tensor, and copy_() that into the activation.",
+    )
+
+
+def _base(tensor: Any) -> Any:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _is_activation(tensor: Any) -> bool:
+    """Whether a gradient would flow on through `tensor`, unguarded. At a leaf it is collected."""
+    # Guarding a buffer at each use would keep the graphs of all earlier steps alive.
+    return not (tensor.is_leaf or _base(tensor).is_leaf or hasattr(_base(tensor), _GUARDED))
+
+
+def _guard(result: Any, source: Any, message: str) -> None:
+    _no_gradient().apply(result, source, message)
+    setattr(_base(result), _GUARDED, True)
 
 
 def _is_clone(result: Any, source: Any) -> bool:
@@ -68,7 +97,7 @@ def _is_clone(result: Any, source: Any) -> bool:
 
 
 @functools.cache
-def _guard() -> Any:
+def _no_gradient() -> Any:
     class NoGradientThroughCollective(sys.modules["torch"].autograd.Function):
         @staticmethod
         def forward(ctx: Any, result: Any, source: Any, message: str) -> Any:

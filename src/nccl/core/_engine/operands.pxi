@@ -54,11 +54,7 @@ cdef inline bint is_tensor(View* view) noexcept:
     return view != NULL and view.framework == TORCH
 
 
-cdef inline bint may_have_derivative(View* view) except -1:
-    if not is_tensor(view):
-        return False
-    if forward_ad.get("_current_level") != -1:  # inside dual_level()
-        return True
+cdef inline bint needs_grad(View* view) except -1:
     if hooks.requires_grad == NULL:
         return (<object>view.owner).requires_grad
     return hooks.requires_grad((<void**>tensor_handle(view.owner))[0])
@@ -66,21 +62,31 @@ cdef inline bint may_have_derivative(View* view) except -1:
 
 cdef inline int tell_autograd(Call* call) except -1:
     """Refuse a call that a trace would leave out, and a derivative that would leave it out."""
+    cdef bint guarded
     if not (is_tensor(call.source) or is_tensor(call.target)):
         return 0
     if may_be_tracing():
         autograd.refuse_tracing(name_of(call))
-    if is_tensor(call.target):
-        if not call.in_place and may_have_derivative(call.source):
-            guard_result(call, call.source, "sendbuf")
-        if may_have_derivative(call.constant):
-            guard_result(call, call.constant, "bias")
+    if not is_tensor(call.target):
+        return 0
+    # Where the root broadcasts in place, the others may give None as `sendbuf`.
+    if not (call.in_place or call.source == NULL and call.record.operation == BROADCAST):
+        guarded = is_tensor(call.source) and guard_input(call, call.source, "sendbuf")
+        if not guarded and needs_grad(call.target):
+            autograd.guard_overwritten(<object>call.target.owner, name_of(call))
+    if is_tensor(call.constant):
+        guard_input(call, call.constant, "bias")
     return 0
 
 
-cdef int guard_result(Call* call, View* source, str name) except -1:
-    autograd.guard_result(<object>call.target.owner, <object>source.owner, name, name_of(call))
-    return 0
+cdef bint guard_input(Call* call, View* view, str name) except -1:
+    """See that no derivative misses a tensor that the result depends on. True if it needs grad."""
+    if forward_ad.get("_current_level") != -1:  # inside dual_level()
+        autograd.refuse_tangent(<object>view.owner, name, name_of(call))
+    if not needs_grad(view):
+        return False
+    autograd.guard_result(<object>call.target.owner, <object>view.owner, name, name_of(call))
+    return True
 
 
 cdef inline int before_launch(HandleBase handle, Call* call, View* view, bint written) except -1:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from nccl import _backend, _runtime
 from nccl._errors import NcclInvalid
 from nccl._waiting import Background
+from nccl.core._engine import autograd
 
 if TYPE_CHECKING:
     from nccl.core._handle.handle import CommHandle
@@ -54,8 +55,9 @@ class SubmittedCalls:
 
     def add(self, handle: CommHandle, call: Callable[[int | None], T]) -> AwaitableFuture[T]:
         """`call` is given the stream to use."""
+        if torch := sys.modules.get("torch"):
+            autograd.refuse_tracing("a submitted call")  # a tracer sees only its own thread
         stream = self._after_current_work()
-        torch = sys.modules.get("torch")
         grad = torch and torch.is_grad_enabled()
 
         def make() -> T:
