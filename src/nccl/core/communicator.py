@@ -550,7 +550,9 @@ class Communicator(CommunicatorBase):
         refuse_in_group("submit")
         handle.require("identify")
         call = cast("Callable[..., T]", method)
-        return handle.submit(lambda on: call(*args, **kwargs, **({"stream": on} if queued else {})))
+        return handle.submitted.add(
+            handle, lambda on: call(*args, **kwargs, **({"stream": on} if queued else {}))
+        )
 
     def history(self) -> list[CallRecord]:
         """This rank's last 1,024 calls, oldest first. It works on a closed communicator too."""

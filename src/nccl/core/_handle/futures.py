@@ -46,8 +46,7 @@ def _current_streams(device: int) -> Iterator[int]:
 class SubmittedCalls:
     """One handle's queue. While that has calls, the handle takes none from any other thread."""
 
-    def __init__(self, device: int) -> None:
-        self._device = device
+    def __init__(self) -> None:
         self._queue: collections.deque[tuple[Future[Any], Callable[[], object]]]
         self._queue = collections.deque()
         self._lock = threading.Lock()
@@ -57,7 +56,7 @@ class SubmittedCalls:
         """`call` is given the stream to use."""
         if torch := sys.modules.get("torch"):
             autograd.refuse_tracing("a submitted call")  # a tracer sees only its own thread
-        stream = self._after_current_work()
+        stream = self._after_current_work(handle.device)
         grad = torch and torch.is_grad_enabled()
 
         def make() -> T:
@@ -75,27 +74,27 @@ class SubmittedCalls:
             Background(lambda: self._work(handle)).start()
         return future
 
-    def _after_current_work(self) -> int | None:
+    def _after_current_work(self, device: int) -> int | None:
         """Our own stream, which then waits for all that the program has queued so far."""
-        if self._device < 0:
+        if device < 0:
             return None
         runtime = _runtime.require()
-        streams = {0, *_current_streams(self._device)}
+        streams = {0, *_current_streams(device)}
         if any(map(runtime.is_capturing, streams)):
             raise NcclInvalid("a graph cannot capture a submitted call: make the call directly.")
 
         def follow() -> int:
             if self._stream is None:
-                spare = _spare_streams[self._device]
+                spare = _spare_streams[device]
                 self._stream = spare.pop() if spare else runtime.create_stream()
             for stream in streams:
                 runtime.order_streams(stream, self._stream)
             return self._stream
 
-        return _backend.get().on_device(self._device, follow)
+        return _backend.get().on_device(device, follow)
 
     def _work(self, handle: CommHandle) -> None:
-        _backend.get().select(self._device)
+        _backend.get().select(handle.device)
         while True:
             handle.worker = threading.get_ident()
             (future, make), result, error = self._queue[0], None, None
@@ -119,7 +118,7 @@ class SubmittedCalls:
             if is_last:
                 return
 
-    def close(self) -> None:
+    def close(self, device: int) -> None:
         if self._stream is not None:
-            _spare_streams[self._device].append(self._stream)
+            _spare_streams[device].append(self._stream)
         self._stream = None

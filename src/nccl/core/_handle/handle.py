@@ -45,14 +45,13 @@ from nccl.core._engine.engine import (
 from nccl.core._engine.records import CallRecord, in_words
 from nccl.core._engine.states import ACTIONS, INTERRUPTED, REFUSALS, State
 from nccl.core._handle import teardown
-from nccl.core._handle.futures import AwaitableFuture, SubmittedCalls
+from nccl.core._handle.futures import SubmittedCalls
 from nccl.core._handle.lookout import Lookout
 from nccl.core._handle.timeouts import Timekeeper
 from nccl.core._workarounds import rank_order
 from nccl.core._workarounds.routing import Workarounds
 
 _Error = TypeVar("_Error", bound=NCCLBaseError)
-_Result = TypeVar("_Result")
 
 _EVENT_DELAY = 0.2  # even on an idle GPU, an event does not pass at once
 
@@ -103,7 +102,7 @@ class CommHandle(SeatedHandle):
         self.timekeeper = Timekeeper(self, parent.timekeeper if parent else None)
         self.teardown = teardown.Teardown()
         self._cut_short: NCCLError | None = None
-        self._submitted: dict[None, SubmittedCalls] = {}  # one or none; `setdefault` is atomic
+        self.submitted = SubmittedCalls()
         self._checker: object = None
         self._ranges: ranges.Ranges | None = None
         self._fp8: tuple[int | None, str] | None = None
@@ -219,8 +218,7 @@ class CommHandle(SeatedHandle):
             self.seating.leave(Fate.ABORTED)
         self.seating.release()
         self.lookout.close()
-        for submitted in self._submitted.values():
-            submitted.close()
+        self.submitted.close(self.device)
 
     def lose_user(self) -> None:
         self.users -= 1
@@ -302,9 +300,6 @@ class CommHandle(SeatedHandle):
 
     def wait(self, finished: Callable[[], bool], awaited: str) -> None:
         self.timekeeper.wait(finished, self.timeout, awaited)
-
-    def submit(self, call: Callable[[int | None], _Result]) -> AwaitableFuture[_Result]:
-        return self._submitted.setdefault(None, SubmittedCalls(self.device)).add(self, call)
 
     def await_submitted(self, seconds: float | None) -> None:
         """Wait for the calls that have been submitted. Each also has its own timeout."""
