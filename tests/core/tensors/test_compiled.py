@@ -259,6 +259,31 @@ def test_the_first_use_may_be_inside_the_compiler():
     )
 
 
+def test_the_compiler_stays_out_of_a_method_that_breaks_the_graph():
+    run_script(
+        """
+        import warnings, pytest, torch, nccl.core as nc
+        from nccl.core._engine import frameworks
+        from support.arrays import TORCH
+
+        frameworks.describe_tensor = None  # The slow way, which a traced first call fell back on.
+        with nc.Communicator.init(1, 0, nc.get_unique_id()) as comm:
+            @torch.compile(backend="aot_eager")
+            def step(x, w):
+                y = 2 * w
+                comm.sendrecv(x, 0, y[:1], 0)
+                return y.sum()
+
+            with warnings.catch_warnings(record=True) as warned:
+                total = step(TORCH.full(1, 7), TORCH.full(2, 1).requires_grad_())
+            assert total.item() == 9
+            assert not [each for each in warned if "Dynamo" in str(each.message)]
+            with pytest.raises(nc.NcclInvalid, match="overwrote"):
+                total.backward()
+        """
+    )
+
+
 @pytest.mark.gpu
 def test_the_compilers_own_gpu_graphs_replay_the_call():
     def body(comm):

@@ -13,6 +13,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The last module that torch's compiler imports, when the rest of it is ready.
 _LOADER = "torch._dynamo.polyfills.loader"
+# A method breaks the graph, and the compiler then takes each function that it calls for the user's.
+_NOT_COMPILED = ("nccl._arrays", "nccl.core._engine", "nccl.core._workarounds")
 _UNEVEN = "alltoall(comm, x, send_splits, recv_splits)"
 _INSTEAD = {
     "allreduce": "allreduce(comm, x, op)",
@@ -66,8 +68,10 @@ def _reword() -> None:
 
 
 def _register() -> None:
-    # These names are private to torch. Without them, its own words will do.
+    # These names are private to torch, and the calls that return a tensor need none of them.
     with suppress(AttributeError, TypeError):
+        for package in _NOT_COMPILED:
+            sys.modules["torch._dynamo"].trace_rules.add(package)
         _reword()
 
 
@@ -84,7 +88,7 @@ class _Watcher:
 
 
 def advise() -> None:
-    """Have the compiler name the call to use in place of a method, once it has been imported."""
+    """Once it is imported, keep the compiler out of a method, and have it name the call to use."""
     if _LOADER in sys.modules:
         _register()
     else:
