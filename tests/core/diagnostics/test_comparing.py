@@ -213,11 +213,16 @@ def test_a_call_that_a_revoke_has_stopped_is_not_compared():
     assert stopped.exception(60)
 
     def body(rank):
-        # The host backend splits no communicator on which a call has failed. A GPU library does.
-        with comms[rank], pytest.raises(nc.NCCLError, match="revoked"):
-            comms[rank].split(0)
+        with comms[rank]:
+            try:
+                comms[rank].split(0).destroy()
+            except nc.NCCLError as error:
+                return error
 
-    run_threads(2, body)
+    # If the call had entered the host backend by the revoke, that refuses to split.
+    for error in filter(None, run_threads(2, body)):
+        assert not isinstance(error, nc.RanksDiffer)
+        assert "revoked" in str(error)
 
 
 @pytest.mark.host

@@ -118,7 +118,17 @@ PAST_THE_NOTICE = "assert _waiting.wait_until(lambda: comm._handle.seat.quiet > 
 @pytest.mark.real_rccl
 def test_a_busy_gpu_is_not_taken_for_a_wait_for_a_rank_that_has_left():
     start = JOIN + SOON + "for _ in range(70): reduce()\n"
-    busy = f"with mock_hip.stuck(0): {PAST_THE_NOTICE}comm.destroy()"
+    busy = f"""
+with mock_hip.stuck(0):
+    {PAST_THE_NOTICE}
+    comm._handle.awaiting(past_a_look)  # A short wait for the GPU shows nothing either.
+comm.destroy()
+"""
+    start += """
+def past_a_look():
+    before = comm._handle.lookout._since_asking
+    _waiting.wait_until(lambda: comm._handle.lookout._since_asking != before, 60)
+"""
     with rank_scripts(start + busy, start + "import os; os._exit(0)") as (survivor, _):
         finish(survivor)
 

@@ -38,7 +38,7 @@ class Lookout:
         self._weak_handle = weakref.ref(handle)
         self.link: Link | None = None
         self._awaited: object = None  # changes whenever the wait gets anywhere
-        self._waited = self._in_replay = 0.0
+        self._waited = self._in_own_call = self._in_replay = 0.0
         self._asked_about, self._since_asking = 0, 0.0  # the last call at that time
         self._has_failed = self._has_spoken = False
         self.broken = False
@@ -129,13 +129,15 @@ class Lookout:
         if awaited != self._awaited or (self._asked_about and not self._is_unfinished()):
             self._awaited, self._waited, self._asked_about = awaited, 0.0, 0
             self._has_failed = self._has_spoken = False
+            self._in_own_call = 0.0
         else:
+            self._in_own_call = self._in_own_call + passed if self._waits_in_own_call() else 0.0
             self._waited += passed
             self._since_asking += passed
         if handle.seat.replaying:
             self._waited = max(self._waited, self._in_replay)
 
-        gone = self._gone({seat.number for seat in laggards}, self._waited >= patience)
+        gone = self._gone({seat.number for seat in laggards}, self._in_own_call >= patience)
         if not self._asked_about:
             is_wrong = gone or handle.seat.page.difference
             if is_wrong or self._waited >= patience / _PART_BEFORE_ASKING:
@@ -154,7 +156,7 @@ class Lookout:
             return []
         fates = [(seat, about, seating.fate_of(seat)) for seat, about in seating.neighbours()]
         gone = [(about, fate) for seat, about, fate in fates if fate and seat.number in laggards]
-        if at_length and not laggards and self._waits_in_own_call():
+        if at_length and not laggards:
             # One that made all our calls may have been killed before they finished.
             peers = [call.peer for call in self._handle.history(self.stuck_call())[:1]]
             gone = [
