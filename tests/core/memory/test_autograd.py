@@ -108,6 +108,15 @@ def test_a_pipeline_stage_collects_the_gradient_of_what_it_received(comm, form):
     assert leaf.grad.tolist() == [14, 14]
 
 
+def test_an_empty_activation_has_no_gradient_to_get_wrong(comm):
+    """As for an expert that was given no token."""
+    empty = 2 * (w := weight())[:0]
+    comm.allreduce(empty, empty, nc.SUM)
+    comm.sendrecv(TORCH.zeros(0), 0, empty, 0)
+    (empty.sum() + w.sum()).backward()
+    assert w.grad.tolist() == [1, 1]
+
+
 def test_an_activation_is_broadcast_in_place_also_where_sendbuf_is_none():
     def body(comm):
         activation = 2 * (w := weight())

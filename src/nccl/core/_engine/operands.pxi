@@ -69,6 +69,8 @@ cdef inline int tell_autograd(Call* call) except -1:
         autograd.refuse_tracing(name_of(call))
     if not is_tensor(call.target):
         return 0
+    if not call.target.count and (call.source == NULL or not call.source.count):
+        return 0
     # Where the root broadcasts in place, the others may give None as `sendbuf`.
     if not (call.in_place or call.source == NULL and call.record.operation == BROADCAST):
         guarded = is_tensor(call.source) and guard_input(call, call.source, "sendbuf")
