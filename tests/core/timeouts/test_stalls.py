@@ -97,12 +97,18 @@ comm.abort()
         finish(survivor)
 
 
+# A rank can send all its part of a small call before it dies, and the survivor then gets the sum.
+LARGE = "if not real_rccl.selected(): buffer = mem.zeros(1 << 24); reduce(); comm.synchronize()\n"
+
+
 @pytest.mark.parametrize(
-    ("its_call", "wait"), [("", "read()"), ("reduce()\n", "comm.synchronize()")]
+    ("start", "its_call", "wait"),
+    [(CONNECT, "", "read()"), (CONNECT + LARGE, "reduce()\n", "comm.synchronize()")],
+    ids=["before its call", "in its call"],
 )
-def test_a_program_that_waits_for_a_killed_rank_ends(gpu_library, its_call, wait):
-    survivor = CONNECT + SOON + IDLE + f"reduce(); {wait}; print('read')"
-    with rank_scripts(survivor, CONNECT + its_call + IDLE) as both:
+def test_a_program_that_waits_for_a_killed_rank_ends(gpu_library, start, its_call, wait):
+    survivor = start + SOON + IDLE + f"reduce(); {wait}; print('read')"
+    with rank_scripts(survivor, start + its_call + IDLE) as both:
         for process in both:
             read_line(process)
         both[1].kill()
