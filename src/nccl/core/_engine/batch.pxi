@@ -65,8 +65,7 @@ cdef class Batch(native.DeferredCalls):
             self.copies.append((self.length, copies))
         if call.stream_owner != NULL:
             self.needed.append(<object>call.stream_owner)
-        call.handle = <PyObject*>handle
-        if self.length == 0 or self.calls[self.length - 1].handle != call.handle:
+        if self.length == 0 or self.calls[self.length - 1].handle != <PyObject*>handle:
             self.needed.append(handle)
         self.needed.append(sent)
         if received is not sent:
@@ -83,6 +82,7 @@ cdef class Batch(native.DeferredCalls):
             self.unfinished.append((handle, (<object>call.function).after_launch))
         self.biased |= call.record.operation == WITH_BIAS
         self.calls[self.length] = call[0]
+        self.calls[self.length].handle = <PyObject*>handle
         self.length += 1
         return 0
 

@@ -170,7 +170,9 @@ cdef inline int run_plainly(HandleBase handle, Call* call, Call* second) except?
             handle.flag(call.record.sequence, call.record.sequence + (second != NULL), FAILED_CALL)
     if handle.pending_error is not None:  # the watchdog may have aborted the call
         return status or c.ncclInvalidUsage
-    return status or gpu_check(unordered, "EventRecord or StreamWaitEvent")
+    if unordered and not status:
+        gpu_check(unordered, "EventRecord or StreamWaitEvent")
+    return status
 
 
 cdef int perform_pair(void* comm, Call* first, Call* second) except? -42 nogil:

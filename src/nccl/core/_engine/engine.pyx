@@ -36,6 +36,21 @@ from nccl.core.config import collective_struct
 from nccl.core.constants import CURRENT_STREAM
 from nccl.core.typing import NcclRedOp
 
+cdef extern from *:
+    """
+    /* Python 3.12 and 3.13 raise a count by storing its low half, and lower it by loading all of
+       it. The processor stalls on each such pair, for a tenth of a call in all. A load of the half
+       and a store of the whole suit both, and the high half of a mortal object's count is 0. */
+    #if PY_VERSION_HEX >= 0x030C0000 && PY_VERSION_HEX < 0x030E0000 \
+        && !defined(Py_GIL_DISABLED) && !defined(Py_REF_DEBUG)
+    static inline void incref(PyObject* object) {
+        Py_SET_REFCNT(object, (uint32_t)Py_REFCNT(object) + 1);
+    }
+    #undef Py_INCREF
+    #define Py_INCREF(object) incref((PyObject*)(object))
+    #endif
+    """
+
 
 cdef inline void bind(void* function_pointer, size_t address) noexcept:
     """Set a function pointer of any type."""
