@@ -13,6 +13,7 @@ from unittest import mock
 
 COUNT = 256
 PAIRS = 1000
+GROUP = "with group():\n for y in rows: comm.send(x, 0); comm.recv(y, 0)"
 HIDDEN, TOKENS, LAYERS = 4096, 64, 64
 FLOAT32, SUM = 7, 0
 
@@ -23,7 +24,7 @@ class Contender(NamedTuple):
     run: Callable[[int], object]
 
 
-def repeated(statement: str, **names: Any) -> Callable[[int], object]:
+def repeated(statement: str, **names: Any) -> Callable[[int], float]:
     return timeit.Timer(statement, globals=names).timeit
 
 
@@ -96,8 +97,7 @@ def through_core(name: str, comm: Any, frameworks: Frameworks) -> list[Contender
             keyword = "" if label == "null" else f", stream={stream}"
             run = repeated(f"comm.allreduce(x, x, SUM{keyword})", **names)
             found.append(Contender("call", f"{name}, {kind}, {label} stream", run))
-        grouped = "with group():\n for y in rows: comm.send(x, 0); comm.recv(y, 0)"
-        found.append(Contender("group", f"{name}, {kind}", repeated(grouped, **names)))
+        found.append(Contender("group", f"{name}, {kind}", repeated(GROUP, **names)))
     exchange = "comm.alltoallv(a, b, counts, counts)"
     if not hasattr(comm, "alltoallv"):
         exchange = "nccl.group_start(); comm.send(a[:counts[0]], 0); comm.recv(b[:counts[0]], 0)"
