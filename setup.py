@@ -28,7 +28,8 @@ SINCE_CYTHON_3_1 = {"freethreading_compatible": True, "show_performance_hints": 
 
 # In its usual limits GCC takes few of the engine's `inline` hints, and a call costs a tenth more.
 INLINING = [
-    "--param=max-inline-insns-single=1000",
+    "--param=max-inline-insns-single=3000",
+    "--param=large-function-growth=1000",
     "--param=early-inlining-insns=400",
     "--param=inline-unit-growth=200",
 ]

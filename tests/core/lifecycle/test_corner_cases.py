@@ -6,6 +6,7 @@ import gc
 import sys
 import warnings
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -185,6 +186,41 @@ def test_a_dropped_communicator_is_freed_after_its_calls(mem):
 
 
 @pytest.mark.host
+def test_a_communicator_takes_attributes_as_any_object_does():
+    class Mixin:
+        pass
+
+    class Mixed(Mixin, nc.Communicator):
+        pass
+
+    for kind in (nc.Communicator, Mixed):
+        comm = kind()
+        with mock.patch.object(comm, "allreduce", return_value=5):
+            assert comm.allreduce() == 5
+        comm.itself = comm
+        assert vars(comm) == {"itself": comm} and vars(kind()) == {}
+        dropped = weakref.ref(comm)
+        del comm
+        gc.collect()
+        assert dropped() is None
+
+
+@pytest.mark.host
+def test_calls_leave_reference_counts_as_they_were(comm, mem):
+    values = mem.zeros(4)
+    used = values, comm, comm._handle, nc.SUM
+
+    def counts_after_calls():
+        for _ in range(100):
+            comm.allreduce(values, values, nc.SUM)
+            with nc.group():
+                comm.allreduce(values, values, nc.SUM)
+        return np.array([sys.getrefcount(each) for each in used])
+
+    # The watchdog's thread may hold a few at any moment.
+    assert abs(counts_after_calls() - counts_after_calls()).max() < 50
+
+
 def test_communicators_dropped_in_a_loop_leak_no_files():
     run_script(
         """

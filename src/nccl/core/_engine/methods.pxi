@@ -2,6 +2,16 @@
 
 from sys import is_finalizing as _is_finalizing
 
+cdef extern from *:
+    """
+    #define clear_dict(kind, self) \
+        Py_CLEAR(*(PyObject**)((char*)self + ((PyTypeObject*)kind)->tp_dictoffset))
+    #define rebound(kind, method) \
+        PyDescr_NewMethod((PyTypeObject*)kind, ((PyMethodDescrObject*)method)->d_method)
+    """
+    void clear_dict(object kind, object self)
+    object rebound(object kind, object method)
+
 cdef object is_finalizing = _is_finalizing  # the module's names are gone by then
 
 
@@ -9,6 +19,11 @@ cdef class CommunicatorBase:
     """The compiled half of `Communicator`."""
 
     cdef public HandleBase _handle
+    cdef dict __dict__
+
+    def __cinit__(self):
+        # Python 3.12 caches a method's lookup only if the dict is at a fixed place, and NULL.
+        clear_dict(CommunicatorBase, self)
 
     @cython.final
     cdef inline HandleBase usable(self):
@@ -205,14 +220,6 @@ cdef class CommunicatorBase:
             submit_sendrecv(self.usable(), sendbuf, dest, recvbuf, source, stream)
         except NcclInvalid as refusal:
             raise self.located(refusal)
-
-
-cdef extern from *:
-    """
-    #define rebound(kind, method) \
-        PyDescr_NewMethod((PyTypeObject*)kind, ((PyMethodDescrObject*)method)->d_method)
-    """
-    object rebound(object kind, object method)
 
 
 def with_own_methods(kind):
