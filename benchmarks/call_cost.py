@@ -76,7 +76,11 @@ def one_round(contenders: list[Contender], frameworks: Frameworks) -> list[tuple
     return timings
 
 
-def serve(name: str, with_torch: bool) -> None:
+def chosen(contenders: list[Contender], options: argparse.Namespace) -> list[Contender]:
+    return [each for each in contenders if re.search(options.only, each.caller)]
+
+
+def serve(name: str, options: argparse.Namespace) -> None:
     """Run a round for each line of input. Another package of our name needs a process."""
     # Further down the path, our regular package would win over NVIDIA's namespace package.
     folder = os.environ["PYTHONPATH"].split(os.pathsep)[0]
@@ -87,9 +91,9 @@ def serve(name: str, with_torch: bool) -> None:
     spec.loader.exec_module(package)
     import nccl.core as nccl
 
-    frameworks = Frameworks(name == UPSTREAM or nccl.backend() != "host", with_torch)
+    frameworks = Frameworks(name == UPSTREAM or nccl.backend() != "host", not options.no_torch)
     comm = nccl.Communicator.init(1, 0, nccl.get_unique_id())
-    contenders = through_core(name, comm, frameworks)
+    contenders = chosen(through_core(name, comm, frameworks), options)
     for _ in sys.stdin:
         print("round", json.dumps(one_round(contenders, frameworks)), flush=True)
     comm.destroy()
@@ -131,6 +135,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
         atexit.register((lent := comm.split(0)).destroy)
         contenders = on_raw_pointers(lent, frameworks, loops) + ours
         contenders += of_the_frameworks(frameworks) + with_safeguards(OURS, frameworks)
+        contenders = chosen(contenders, options)
         if options.counts_in:
             return count_instructions(contenders, loops, Path(options.counts_in))
         folders = [(UPSTREAM, options.upstream)]
@@ -201,6 +206,7 @@ def main() -> None:
         "--upstream", metavar="FOLDER", help="NVIDIA's nccl4py, unpacked (GPU only)"
     )
     parser.add_argument("--previous", metavar="FOLDER", help="another build of this package")
+    parser.add_argument("--only", metavar="REGEX", default="", help="time the callers that match")
     parser.add_argument("--rounds", type=int, default=31, help="the median is taken over these")
     parser.add_argument("--instructions", action="store_true", help="count them, with valgrind")
     parser.add_argument(
@@ -215,7 +221,7 @@ def main() -> None:
     parser.add_argument("--counts-in", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
-        return serve(options.serve, not options.no_torch)
+        return serve(options.serve, options)
     with tempfile.TemporaryDirectory() as scratch:
         if options.instructions and not options.counts_in:
             dumps = f"{scratch}/counts"
