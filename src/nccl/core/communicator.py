@@ -165,6 +165,7 @@ class Communicator(CommunicatorBase):
     def _make(self, plan: _creation.Plan) -> Self:
         try:
             self._adopt(plan.handle)
+            teardown.make_room()
             plan.call.submit()
         except BaseException:
             plan.call.cancel()

@@ -12,6 +12,7 @@ import nccl.core
 from nccl import _library, _runtime, bindings
 from nccl._hip_compat.cuda_core_shim import Device
 from nccl.core import SUM, Communicator, NCCLError, NcclInvalid
+from nccl.core._handle import teardown
 from support import mock_hip, reference, stand_in
 from support.arrays import dtype_named
 from support.producers import ROCM, ROCM_HOST, CudaArrayInterface, DLPackProducer
@@ -301,3 +302,27 @@ def test_synchronize_reports_a_failed_stream():
     with stand_in.stuck(stream, 700), pytest.raises(RuntimeError, match="error 700"):
         comm.synchronize(stream, timeout=30)
     comm.abort()
+
+
+@on_stand_in()
+def test_a_loop_that_drops_communicators_does_not_outrun_their_teardown():
+    handles = []
+    with mock.patch.multiple(teardown, _DELAY_AFTER_DROP=600, ABORT_WAIT=60):
+        for _ in range(30):
+            handles.append(one_rank()._handle)
+            assert sum(handle.state.name != "CLOSED" for handle in handles) <= 4
+    one_rank().destroy()
+    assert all(teardown.await_freed(handle, 60) for handle in handles)
+
+
+@on_stand_in()
+def test_dropped_communicators_that_are_stuck_do_not_keep_another_from_being_made():
+    values, stream, handles = as_rocm(gpu_array([1.0])), stand_in.new_stream(), []
+    with stand_in.stuck(stream), mock.patch.object(teardown, "ABORT_WAIT", 0.1):
+        for _ in range(10):
+            comm = one_rank()
+            comm.allreduce(values, values, SUM, stream)
+            handles.append(comm._handle)
+            del comm
+        assert not any(handle.closed for handle in handles)
+    assert all(teardown.await_freed(handle, 60) for handle in handles)

@@ -31,8 +31,12 @@ _GRACE_FOR_CALLERS = 0.5
 _GRACE_AT_EXIT = 1.0
 # A program often drops its communicator just before it ends, when a teardown would only be cut off.
 _DELAY_AFTER_DROP = 1.0
+# Each holds files and GPU memory. A teardown can take longer than an init, so a few may overlap.
+_MOST_DROPPED = 4
 
 _exiting = False
+_made = 0
+_dropped: set[CommHandle] = set()
 _being_freed: set[CommHandle] = set()
 #: Keeps handles alive until they are freed, since the library may write to them till then.
 unfreed: set[CommHandle] = set()
@@ -83,6 +87,7 @@ def abort_briefly(handle: CommHandle, why: str) -> None:
 
 def free_when_idle(handle: CommHandle) -> None:
     """Close a handle that the program has dropped, once its calls have finished."""
+    made = _made
 
     def settled() -> bool:
         if _exiting or handle.closed or handle.pending_error is not None:
@@ -93,15 +98,28 @@ def free_when_idle(handle: CommHandle) -> None:
         return status != Result.InProgress and (status != Result.Success or handle.is_idle())
 
     def free() -> None:
-        if handle.device >= 0:
-            wait_until(lambda: _exiting, _DELAY_AFTER_DROP)
-            _backend.get().select(handle.device)
-        wait_until(settled, None)
-        # A timeout that has not been reported is left to the watchdog, which ends the process.
-        if not _exiting and (handle.pending_error is None or handle.timekeeper.reported):
-            start(handle, "was dropped", abort=False)
+        try:
+            if handle.device >= 0:
+                wait_until(lambda: _exiting or _made != made, _DELAY_AFTER_DROP)
+                _backend.get().select(handle.device)
+            wait_until(settled, None)
+            # A timeout that has not been reported is left to the watchdog, which ends the process.
+            if not _exiting and (handle.pending_error is None or handle.timekeeper.reported):
+                start(handle, "was dropped", abort=False)
+                await_freed(handle, None)
+        finally:
+            _dropped.discard(handle)
 
+    _dropped.add(handle)
     Background(free).start(or_here=False)
+
+
+def make_room() -> None:
+    """Before a communicator is made, so that a loop which drops them does not pile them up."""
+    global _made
+    _made += 1
+    if not wait_until(lambda: len(_dropped) < _MOST_DROPPED, ABORT_WAIT):
+        _dropped.clear()  # they are busy or stuck, and one wait for them is enough
 
 
 def _run(handle: CommHandle, state: State) -> None:
@@ -212,3 +230,4 @@ def _let_teardowns_end() -> None:
 
 
 os.register_at_fork(after_in_child=_being_freed.clear)
+os.register_at_fork(after_in_child=_dropped.clear)
