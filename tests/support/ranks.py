@@ -113,9 +113,11 @@ def _in_workers(nranks: int, task: Callable[[], Any]) -> list[Any]:
         except BaseException:
             _stop_workers()
             raise
-    for result in results:
-        if isinstance(result, _Skipped):
-            skip(result)
+        reasons = [result for result in results if isinstance(result, _Skipped)]
+        if 0 < len(reasons) < nranks:  # The others went on, so a kept communicator is out of step.
+            _stop_workers()
+    if reasons:
+        skip(reasons[0])
     return results
 
 
