@@ -1,5 +1,7 @@
 # The methods of `Communicator` that are compiled, because programs call them so often.
 
+from cpython.version cimport PY_VERSION_HEX
+
 from sys import is_finalizing as _is_finalizing
 
 cdef extern from *:
@@ -22,8 +24,9 @@ cdef class CommunicatorBase:
     cdef dict __dict__
 
     def __cinit__(self):
-        # Python 3.12 caches a method's lookup only if the dict is at a fixed place, and NULL.
-        clear_dict(CommunicatorBase, self)
+        # A method's lookup is cached only if the dict is at a fixed place and, from 3.12, NULL.
+        if PY_VERSION_HEX >= 0x030C0000:
+            clear_dict(CommunicatorBase, self)
 
     @cython.final
     cdef inline HandleBase usable(self):
