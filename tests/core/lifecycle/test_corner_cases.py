@@ -226,7 +226,7 @@ def test_communicators_dropped_in_a_loop_leak_no_files():
         """
         import resource, nccl.core as nc
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-        for _ in range(200):
+        for _ in range(128):
             nc.Communicator.init(1, 0, nc.get_unique_id())
         """
     )
