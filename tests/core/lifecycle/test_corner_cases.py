@@ -185,7 +185,6 @@ def test_a_dropped_communicator_is_freed_after_its_calls(mem):
     assert mem.list(received) == [3, 3]
 
 
-@pytest.mark.host
 def test_a_communicator_takes_attributes_as_any_object_does():
     class Mixin:
         pass
