@@ -187,7 +187,7 @@ def report(results: Results, unit: str) -> None:
 def plot(calls: dict[str, float], file: str) -> None:
     import matplotlib.figure
 
-    shown = {n: cost for n, cost in calls.items() if "explicit" not in n and PREVIOUS not in n}
+    shown = {name: cost for name, cost in calls.items() if "explicit" not in name}
     names = sorted(shown, key=lambda name: -shown[name])
     figure = matplotlib.figure.Figure(figsize=(8, 0.32 * len(names) + 1), layout="constrained")
     axes = figure.subplots()
