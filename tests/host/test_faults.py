@@ -1,6 +1,5 @@
 """The host backend when ranks die, leave or disagree."""
 
-import os
 import re
 import signal
 import time
@@ -12,6 +11,7 @@ import nccl.core as nc
 from host.watching import await_naps, await_segment, release
 from nccl.bindings import NCCLError, Result
 from support.checks import assert_works
+from support.processes import unix_sockets
 from support.ranks import rank_scripts, run_ranks, run_threads
 from support.scripts import finish, read_line
 
@@ -161,12 +161,9 @@ def test_forked_child_does_not_keep_a_dead_rank_alive():
 
 def test_nothing_is_left_when_every_rank_is_killed():
     def traces(pid):
-        with open("/proc/net/unix") as table:
-            sockets = {f"socket:[{row.split()[6]}]": row.split()[-1] for row in table}
-        held = [os.readlink(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd")]
         with open(f"/proc/{pid}/maps") as maps:
             shared = [row.split(None, 5)[5].strip() for row in maps if " rw-s " in row]
-        return [sockets[name] for name in held if name in sockets], shared
+        return unix_sockets(pid), shared
 
     with rank_scripts(JOIN + IDLE, JOIN + IDLE) as processes:
         await_ready(processes)

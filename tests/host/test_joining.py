@@ -1,7 +1,5 @@
 """Who may join a communicator of the host backend, and what it takes from the machine."""
 
-import glob
-import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +13,7 @@ from nccl._waiting import wait_until
 from nccl.bindings import NCCLError, Result
 from support.checks import assert_works
 from support.launchers import NOBODY, skip_without_other_users
+from support.processes import unix_sockets
 from support.ranks import rank_scripts, run_rank_scripts, run_ranks, run_threads
 from support.scripts import environment, finish, read_line, run_script
 
@@ -102,12 +101,8 @@ def test_id_holds_no_thread_and_once_used_no_descriptor():
 
 
 def socket_names(pid, listening=False):
-    """The names of a process's Unix sockets, which every user can read."""
-    held = {os.path.realpath(path).rpartition("/")[2] for path in glob.glob(f"/proc/{pid}/fd/*")}
-    with open("/proc/net/unix") as table:
-        rows = [row for row in map(str.split, table) if f"socket:[{row[6]}]" in held]
-    rows = [row for row in rows if row[7:] and "page" not in row[7]]  # Those are not the library's.
-    return {row[7][1:] for row in rows if row[3] == "00010000" or not listening}
+    """Those of the library, which a page's socket is not."""
+    return {name[1:] for name in unix_sockets(pid, listening) if name and "page" not in name}
 
 
 def test_another_user_cannot_learn_or_spend_an_id():

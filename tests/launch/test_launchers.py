@@ -87,10 +87,10 @@ def test_the_suite_s_launchers_listen_on_loopback_only(launcher, tmp_path):
     script = """
     import glob, os, pathlib
     import nccl.core
+    from support.processes import open_files
 
     with nccl.core.Communicator.from_env():
-        paths = glob.glob("/proc/self/fd/*") + glob.glob(f"/proc/{os.getppid()}/fd/*")
-        ours = {os.path.basename(os.path.realpath(path)) for path in paths}
+        ours = open_files("self") | open_files(os.getppid())
         for table in glob.glob("/proc/net/tcp*"):
             for row in map(str.split, pathlib.Path(table).read_text().splitlines()):
                 if row[3] == "0A" and f"socket:[{row[9]}]" in ours:

@@ -1,9 +1,13 @@
 """Looking at other processes."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from nccl._waiting import wait_until
+
+_ACCEPTS_CONNECTIONS = "00010000"
 
 
 class _Status(NamedTuple):
@@ -29,6 +33,23 @@ def page_faults(pid: int) -> int:
     others = (_status(folder.name) for folder in Path("/proc").glob("[0-9]*"))
     children = (each for each in others if each.parent == pid)
     return sum(each.page_faults for each in (_status(pid), *children))
+
+
+def open_files(pid: object) -> set[str]:
+    """What a process's descriptors lead to, such as "socket:[123]"."""
+    files = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # It was closed after the listing.
+            files.add(os.readlink(descriptor))
+    return files
+
+
+def unix_sockets(pid: object, listening: bool = False) -> list[str]:
+    """The names of a process's Unix sockets, which every user can read. Some may be empty."""
+    held = open_files(pid)
+    rows = map(str.split, Path("/proc/net/unix").read_text().splitlines())
+    own = (row for row in rows if f"socket:[{row[6]}]" in held)
+    return ["".join(row[7:]) for row in own if row[3] == _ACCEPTS_CONNECTIONS or not listening]
 
 
 def has_blocked(pid: object) -> bool:
