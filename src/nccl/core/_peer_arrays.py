@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from nccl._hip_compat.cuda_core_shim import _hip
 from nccl.bindings._internal.native import export_dlpack
 from nccl.core._engine import elements
 from nccl.core._engine.engine import Element
+from nccl.core._engine.freeing import free_with
 from nccl.core._handle.handle import CommHandle
 
 _DLPACK_CODES = range(15)
@@ -77,8 +79,7 @@ class Lease:
 
     def __init__(self, handle: CommHandle) -> None:
         self.handle = handle
-        #: Memory that is the array's own: an address on the GPU, or an array on the CPU.
-        self.on_gpu = 0
+        #: Memory on the CPU that is the array's own.
         self.on_cpu: object = None
         self._creator = os.getpid()
         handle.users += 1
@@ -86,8 +87,6 @@ class Lease:
     def __del__(self, may_release: Any = _hip.may_release) -> None:
         if may_release(self._creator):
             self.handle.lose_user()
-            if self.on_gpu:
-                _runtime.free(self.on_gpu)
 
 
 class FlatArray:
@@ -141,9 +140,10 @@ def table(lease: Lease, addresses: list[int], framework: Any) -> Any:
     ptr, backend = values.ctypes.data, _backend.get()
 
     def upload() -> int:
-        lease.on_gpu = _runtime.malloc(values.nbytes)
-        _runtime.memcpy(lease.on_gpu, values.ctypes.data, values.nbytes)
-        return lease.on_gpu
+        on_gpu = _runtime.malloc(values.nbytes)
+        free_with(lease, lease.handle.device, partial(_runtime.free, on_gpu))
+        _runtime.memcpy(on_gpu, values.ctypes.data, values.nbytes)
+        return on_gpu
 
     if backend.on_gpu:
         ptr = backend.on_device(lease.handle.device, upload)

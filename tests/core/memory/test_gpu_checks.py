@@ -11,8 +11,11 @@ import pytest
 import nccl.core
 from nccl import _library, _runtime, bindings
 from nccl._hip_compat.cuda_core_shim import Device
+from nccl._waiting import wait_until
 from nccl.core import SUM, Communicator, NCCLError, NcclInvalid
+from nccl.core._engine import staging
 from nccl.core._handle import teardown
+from nccl.core._workarounds import fp8_sums
 from support import mock_hip, reference, stand_in
 from support.arrays import dtype_named
 from support.producers import ROCM, ROCM_HOST, CudaArrayInterface, DLPackProducer
@@ -141,8 +144,29 @@ def test_a_call_on_pageable_memory_that_times_out_leaves_the_array_alone():
     with stand_in.stuck(stream), pytest.raises(TimeoutError, match="host memory"):
         comm.allreduce(np.ones(2), received, SUM, stream)
     assert not received.any()
-    del comm
-    gc.collect()  # Freeing its GPU memory in a later test would wait for that test's stuck stream.
+
+
+OWN_MEMORY = {
+    "stage": lambda: (stage := staging.GpuStage(8, 0), stage.ptr),
+    "scratch": lambda: (scratch := fp8_sums.Scratch(0), scratch.take(8, 0).address),
+}
+
+
+@pytest.mark.parametrize("kind", OWN_MEMORY)
+@on_stand_in()
+def test_collecting_our_gpu_memory_does_not_wait_for_a_stuck_gpu(kind):
+    cycle = [OWN_MEMORY[kind]() for _ in range(3)]  # as the traceback of a timeout holds it
+    addresses = [address for _, address in cycle]
+    cycle.append(cycle)
+
+    def allocated():
+        return [_runtime.pointer_info(address)[0] for address in addresses].count("device")
+
+    with stand_in.stuck(0):
+        del cycle
+        gc.collect()
+        assert allocated() == 3
+    assert wait_until(lambda: not allocated(), 60)
 
 
 @pytest.mark.parametrize("calls", [1, 100])

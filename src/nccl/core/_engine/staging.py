@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
 
 from nccl import _backend, _runtime
+from nccl.core._engine.freeing import free_with
 
 _SMALLEST = 2**16
 # Freeing GPU memory waits for the whole GPU, so a stage up to this size is kept for the next use.
@@ -34,15 +36,10 @@ class HostStage:
 class GpuStage:
     """Its copies wait for the null stream, beyond any timeout: see that stream finish first."""
 
-    ptr = 0
-
     def __init__(self, size: int, device: int) -> None:
         self.size, self._device = size, device
         self.ptr = _backend.get().on_device(device, lambda: _runtime.malloc(size))
-
-    def __del__(self, free: Any = _runtime.free) -> None:
-        if self.ptr:
-            free(self.ptr)
+        free_with(self, device, partial(_runtime.free, self.ptr))
 
     def part(self, start: int, stop: int, dtype: Any = np.uint8) -> Any:
         data, kind = (self.ptr + start, False), np.dtype(dtype)

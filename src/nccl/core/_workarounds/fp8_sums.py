@@ -10,10 +10,9 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
-import os
-import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from nccl import _backend, _faults, _runtime, bindings
@@ -21,6 +20,7 @@ from nccl._errors import HIPError, NcclInvalid
 from nccl.bindings import DataType, RedOp
 from nccl.bindings._internal import calls
 from nccl.core._engine.engine import HandleBase, Request, TwoPartCall
+from nccl.core._engine.freeing import free_with
 from nccl.core._workarounds import direct
 
 # Those that `Reduction._reduce` knows how to make.
@@ -152,17 +152,17 @@ class Scratch:
     HIP's own stream-ordered allocator would suit, but it loses data in ROCm 7.2.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: int) -> None:
         self.runtime = _runtime.require()
         self._all: list[Block] = []
         self._idle: dict[int, list[Block]] = {}
-        weakref.finalize(self, _free, self.runtime, self._all, os.getpid()).atexit = False
+        free_with(self, device, partial(_free, self.runtime, self._all))
 
     @classmethod
     def of(cls, handle: HandleBase) -> Scratch:
         found = next((each for each in handle.kept if isinstance(each, cls)), None)
         if found is None:
-            handle.kept.append(found := cls())
+            handle.kept.append(found := cls(handle.device))
         return found
 
     def take(self, needed: int, stream: int) -> Block:
@@ -183,8 +183,8 @@ class Scratch:
             self._idle.setdefault(block.size, []).append(block)
 
 
-def _free(runtime: _runtime.Runtime, blocks: list[Block], owner: int) -> None:
-    for block in blocks if os.getpid() == owner else ():
+def _free(runtime: _runtime.Runtime, blocks: list[Block]) -> None:
+    for block in blocks:
         with suppress(HIPError):
             runtime.free(block.address)
             if block.last_use:
