@@ -30,7 +30,7 @@ from support.mock_hip import (  # noqa: F401  For the tests themselves, inside t
     new_stream,
     stuck,
 )
-from support.scripts import read_line, start_script
+from support.scripts import finish, read_line, start_script
 
 _cleanup = contextlib.ExitStack()
 atexit.register(_cleanup.close)
@@ -73,8 +73,10 @@ def on_stand_in(**variables):
                     request = [test.__module__, test.__name__, parameters]
                     print(json.dumps(request), file=worker.stdin, flush=True)
                     failure, skipped = json.loads(read_line(worker))
-                except BaseException:  # the worker has died or is stuck
+                except BaseException as error:  # the worker has died or is stuck
                     _worker.cache_clear()
+                    if isinstance(error, pytest.fail.Exception):  # from pytest-timeout
+                        finish(worker, timeout=0)  # This shows where it is stuck.
                     raise
             if failure:
                 (pytest.skip if skipped else pytest.fail)(failure)
