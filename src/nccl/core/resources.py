@@ -53,6 +53,9 @@ _Answer = TypeVar("_Answer")
 class CommResource:
     """Something that lives in a communicator until either is closed. It is a context manager."""
 
+    #: Kernels use it without any call on the communicator, so we cannot tell when they are done.
+    _for_kernels = False
+
     def __init__(self, comm: CommHandle | SupportsIndex) -> None:
         self._comm = CommHandle.of(comm)
         self._comm.require("call")
@@ -65,6 +68,10 @@ class CommResource:
     @property
     def _closed(self) -> bool:
         return self._closing.claimed or self._comm.closed
+
+    @property
+    def _open_to_kernels(self) -> bool:
+        return self._for_kernels and not self._closed
 
     def _require_open(self) -> None:
         if self._closed:
@@ -165,6 +172,8 @@ class RegisteredWindowHandle(CommResource):
     The methods that reach other ranks' memory need `supports("peer_pointers")`, and their offsets
     are in bytes.
     """
+
+    _for_kernels = True
 
     def __init__(
         self,
@@ -365,6 +374,8 @@ class DevCommResource(CommResource):
 
     Close it only when the kernels that use it have finished.
     """
+
+    _for_kernels = True
 
     def __init__(
         self,

@@ -148,7 +148,8 @@ def test_an_array_keeps_its_communicator_from_being_dropped(run):
     words = run("""
         from nccl._waiting import wait_until
         from nccl.core._engine.states import State
-        array, handle = comm.register_window(np.ones(4)).peer_array(0), comm._handle
+        with comm.register_window(np.ones(4)) as window:
+            array, handle = window.peer_array(0), comm._handle
         del comm
         gc.collect()
         assert handle.users == 1 and np.from_dlpack(array).sum() == 4
@@ -157,3 +158,14 @@ def test_an_array_keeps_its_communicator_from_being_dropped(run):
         assert wait_until(lambda: handle.state is State.CLOSED, 30)
     """)
     assert words == ["dropping", "deregistered=0"]
+
+
+@pytest.mark.parametrize("make", ["register_window(np.ones(4))", "create_dev_comm()"])
+def test_what_kernels_use_outlasts_its_dropped_communicator(run, make):
+    run(f"""
+        from nccl.core._handle import teardown
+        resource = comm.{make}
+        with pytest.warns(RuntimeWarning, match="window or device communicator.*destroy"):
+            del comm
+        assert not teardown._dropped and resource.is_valid
+    """)

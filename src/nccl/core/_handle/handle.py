@@ -224,14 +224,22 @@ class CommHandle(SeatedHandle):
         self.users -= 1
         if self.users or self.closed or self.borrowed:
             return
-        if self.lent or self.was_captured:
-            holder = "code that was given its ptr" if self.lent else "a GPU graph"
+        if holder := self._other_holder():
             warn(
                 f"a communicator ({self.title}) was dropped while open, and is not freed since "
                 f"{holder} may still use it: destroy() it, or use a with block."
             )
         else:
             release_after_group(lambda: teardown.free_when_idle(self))
+
+    def _other_holder(self) -> str | None:
+        if self.lent:
+            return "code that was given its ptr"
+        if self.was_captured:
+            return "a GPU graph"
+        if any(each._open_to_kernels for each in list(self.resources)):
+            return "a kernel with its window or device communicator"
+        return None
 
     # Its state.
 
