@@ -26,7 +26,7 @@ from nccl.core._device_handles import (
 )
 from nccl.core._engine.engine import Described, Element, release_after_group
 from nccl.core._handle.blocking import BlockingCall
-from nccl.core._handle.handle import CommHandle
+from nccl.core._handle.handle import CallFuture, CommHandle
 from nccl.core.constants import WindowFlag
 from nccl.core.team import NCCLTeam
 from nccl.core.typing import NcclDataType
@@ -53,9 +53,6 @@ _Answer = TypeVar("_Answer")
 class CommResource:
     """Something that lives in a communicator until either is closed. It is a context manager."""
 
-    #: Kernels use it without any call on the communicator, so we cannot tell when they are done.
-    _for_kernels = False
-
     def __init__(self, comm: CommHandle | SupportsIndex) -> None:
         self._comm = CommHandle.of(comm)
         self._comm.require("call")
@@ -71,7 +68,8 @@ class CommResource:
 
     @property
     def _open_to_kernels(self) -> bool:
-        return self._for_kernels and not self._closed
+        """Whether kernels may be using it, with no call that would tell us when they are done."""
+        return False
 
     def _require_open(self) -> None:
         if self._closed:
@@ -173,8 +171,6 @@ class RegisteredWindowHandle(CommResource):
     are in bytes.
     """
 
-    _for_kernels = True
-
     def __init__(
         self,
         comm: CommHandle | SupportsIndex,
@@ -190,10 +186,12 @@ class RegisteredWindowHandle(CommResource):
         self._form = _peer_arrays.BYTES
         self._leases: weakref.WeakSet[_peer_arrays.Lease] = weakref.WeakSet()
         self._outlived = False  # it was closed while it had leases
+        self._registration = CallFuture()
         owner = self._comm
         release_unused_windows(owner)
 
         def register(ptr: int) -> None:
+            self._registration = owner.future or self._registration
             slot = self._window.handle_ptr
             calls.comm_window_register(ptr, buffer_ptr, size, slot, self._flags)
 
@@ -206,6 +204,11 @@ class RegisteredWindowHandle(CommResource):
     def _release(self, comm: int) -> None:
         if self._window:
             bindings.comm_window_deregister(comm, self._window)
+
+    @property
+    def _open_to_kernels(self) -> bool:
+        declined = self._registration.done and not self._window
+        return not (self._closed or declined)
 
     def _release_when_idle(self, wait: bool) -> None:
         self._outlived = bool(self._leases)
@@ -375,8 +378,6 @@ class DevCommResource(CommResource):
     Close it only when the kernels that use it have finished.
     """
 
-    _for_kernels = True
-
     def __init__(
         self,
         comm: CommHandle | SupportsIndex,
@@ -405,6 +406,10 @@ class DevCommResource(CommResource):
     def _release(self, comm: int) -> None:
         if self._struct.n_ranks:
             bindings.dev_comm_destroy(comm, self._struct)
+
+    @property
+    def _open_to_kernels(self) -> bool:
+        return not self._closed
 
     def _await_creation(self) -> None:
         self._require_open()

@@ -169,3 +169,24 @@ def test_what_kernels_use_outlasts_its_dropped_communicator(run, make):
             del comm
         assert not teardown._dropped and resource.is_valid
     """)
+
+
+def test_a_declined_window_does_not_keep_its_dropped_communicator(run):
+    source = """
+        from nccl._waiting import wait_until
+        from nccl.core._engine.states import State
+        window, handle = comm.register_window(np.ones(4)), comm._handle
+        del comm
+        assert wait_until(lambda: handle.state is State.CLOSED, 30)
+    """
+    run(source, NO_WINDOW=1)
+
+
+def test_a_window_that_waits_for_its_group_keeps_its_dropped_communicator(run):
+    run("""
+        with nc.group():
+            window = comm.register_window(np.ones(4))
+            with pytest.warns(RuntimeWarning, match="window or device communicator"):
+                del comm
+        assert window.is_valid
+    """)
