@@ -43,6 +43,7 @@ from nccl.core._requirements import (
     NCCLDevCommRequirements,
     TeamRequirement,
 )
+from nccl.core._windows import release_unused_windows
 from nccl.core.config import (
     NCCLCollConfig,
     NCCLConfig,
@@ -58,7 +59,6 @@ from nccl.core.resources import (
     RegisteredBufferHandle,
     RegisteredWindowHandle,
     keeping,
-    release_unused_windows,
 )
 from nccl.core.team import NCCLTeam
 from nccl.core.typing import (
